@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.24)
+project(kiln VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Deep-learning kernels, generated at run time")
+
+option(KILN_BUILD_TESTS "Build the tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
+if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "")
+endif()
+# The interpreters must round as generated code does, so the compiler may not fuse multiplies and adds.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
+
+include(cmake/dependencies.cmake)
+
+# The tests link these objects directly, to reach the internals that the shared library hides.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(kiln_core OBJECT ${core_sources})
+target_include_directories(kiln_core PUBLIC include src)
+target_link_libraries(kiln_core PUBLIC fmt::fmt OpenMP::OpenMP_CXX)
+set_source_files_properties(src/api/device.cpp PROPERTIES COMPILE_DEFINITIONS KILN_VERSION="${PROJECT_VERSION}")
+
+add_library(kiln SHARED)
+add_library(kiln::kiln ALIAS kiln)
+target_link_libraries(kiln PRIVATE kiln_core)
+target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_compile_features(kiln PUBLIC cxx_std_20)
+# OpenMP's threads outlive any call, and crash if their code is unloaded under them.
+target_link_options(kiln PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
+
+if(KILN_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,11 @@
+// Everything that a program needs to build, compile and run a graph.
+#pragma once
+
+#include <kiln/device.hpp>
+#include <kiln/dims.hpp>
+#include <kiln/dtype.hpp>
+#include <kiln/error.hpp>
+#include <kiln/graph.hpp>
+#include <kiln/ops.hpp>
+#include <kiln/program.hpp>
+#include <kiln/tensor.hpp>

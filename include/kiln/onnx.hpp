@@ -1,0 +1,53 @@
+// Runs ONNX models.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <kiln/program.hpp>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace kiln::onnx {
+
+/// A model's input or output, as its file declares it.
+struct ModelPort {
+  std::string name;
+  DType dtype;
+  Dims shape;                           ///< `dynamic` where the file gives a name or nothing.
+  std::vector<std::string> size_names;  ///< One for each axis, such as "batch"; empty where there is none.
+};
+
+/// A compiled model. Any number of threads may run it at once. It never reads its files again.
+class KILN_API Model {
+ public:
+  /// External data is read from the model's folder, and from nowhere else.
+  static Model load(const std::filesystem::path& path, Device device = Device::cpu(),
+                    const CompileOptions& options = {});
+  static Model parse(std::span<const std::byte> bytes, Device device = Device::cpu(),
+                     const CompileOptions& options = {});
+
+  /// The inputs that have no initializer, in the order that `run` takes them.
+  const std::vector<ModelPort>& inputs() const;
+  const std::vector<ModelPort>& outputs() const;
+  const std::map<std::string, std::string>& metadata() const;
+
+  /// The program that serves these inputs. It is always the same one, unless an input's elements choose axes.
+  Program program(Views inputs) const;
+  std::vector<Tensor> run(Views inputs) const { return program(inputs).run(inputs); }
+
+ private:
+  class Impl;
+  explicit Model(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
+  std::shared_ptr<const Impl> impl_;
+};
+
+/// Reads a serialized TensorProto, as ONNX's test data holds.
+KILN_API Tensor parse_tensor(std::span<const std::byte> bytes);
+
+/// The names of the ONNX operators that Kiln imports, sorted.
+KILN_API std::vector<std::string> operators();
+
+}  // namespace kiln::onnx

@@ -1,0 +1,24 @@
+// What loop nests may know about the CPU.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace kiln::cpu {
+
+struct Machine {
+  std::string_view isa;  ///< As KILN_ISA names it. For reports only: nests ask for the capabilities below.
+  std::string note;      ///< Why the interpreter runs, if it does.
+  std::string model;
+  int vector_bytes;
+  int vector_registers;
+  int64_t l1_bytes, l2_bytes, l3_bytes;  ///< The data caches that one core sees.
+
+  int lanes(int element_bytes = 4) const { return vector_bytes / element_bytes; }
+};
+
+/// This CPU, under KILN_ISA's cap. Throws if that names no known level.
+const Machine& machine();
+
+}  // namespace kiln::cpu

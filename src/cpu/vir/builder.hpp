@@ -1,0 +1,111 @@
+// Builds a kernel in the vector IR. Nothing is reordered, so the order of the calls is the schedule.
+//
+// A register holds a scalar (a 64-bit integer or pointer) or one whole vector of f32, f64, s32 or s64. A kernel that
+// mixes widths works on as many lanes as fit the wide type, and its 32-bit values use the low half of a vector.
+// Lanes that a load leaves out are unspecified but never denormal. A boolean is an s32 lane of all zeros or all ones.
+#pragma once
+
+#include <cstdint>
+#include <kiln/dtype.hpp>
+#include <span>
+#include <vector>
+
+#include "cpu/vir/function.hpp"
+#include "expr/formula.hpp"
+
+namespace kiln::cpu::vir {
+
+/// base + index + offset, in bytes. The index is optional and the offset may be of any size.
+struct Address {
+  Reg base;
+  int64_t offset = 0;
+  Reg index = {};
+
+  Address operator+(int64_t bytes) const { return {base, offset + bytes, index}; }
+};
+
+class Builder {
+ public:
+  /// For the machine that this process runs on.
+  Builder();
+  Function finish() &&;
+
+  // Scalars. Arguments and constants cost nothing until used, and hold a register only while there is room.
+
+  /// Word `index` of the array that the kernel is called with.
+  Reg argument(int index);
+  Reg scalar(int64_t value);
+  /// add, sub, mul, min or max.
+  Reg scalar_op(expr::Op op, Reg a, Reg b);
+  Reg offset(Reg pointer, int64_t bytes);
+  Reg load_scalar(Address address);
+  /// Lane 0 of an s32 or s64 vector.
+  Reg first_lane(Reg vector);
+  /// A pointer to `bytes` of the kernel's stack, aligned for vectors.
+  Reg local_memory(int bytes);
+
+  // Vectors. `type` is a compute type, and `storage` any element type: loads widen it and stores narrow it.
+  // Only the first `lanes` elements are touched in memory.
+
+  Reg constant(DType type, uint64_t bits);
+  /// One value for each of the first lanes; the rest are 0.
+  Reg constant_lanes(DType type, std::span<const uint64_t> bits);
+  /// A scalar in every lane of an s32 or s64 vector.
+  Reg splat(DType type, Reg scalar);
+  Reg load(DType storage, Address address, int lanes);
+  Reg broadcast(DType storage, Address address);
+  void store(DType storage, Address address, Reg value, int lanes);
+  /// A whole, aligned f32 vector, written past the caches. The kernel fences before it returns.
+  void store_streaming(Address address, Reg value);
+  /// Lane i is at address + i * stride, where the stride is a scalar, in bytes.
+  Reg load_strided(DType storage, Address address, Reg stride, int lanes);
+  void store_strided(DType storage, Address address, Reg stride, Reg value, int lanes);
+  /// Lane i is `offsets[i]` elements from the address. The offsets are s32 or s64.
+  Reg gather(DType storage, Address address, Reg offsets, int lanes);
+  /// Reads `columns` adjacent elements at each address, and gives each column as a vector: lane i of result j is
+  /// element j of row i. Neither count exceeds the lanes of a vector.
+  std::vector<Reg> load_transposed(DType storage, std::span<const Address> rows, int columns);
+  /// Asks for a line in cache level 1 or 2. Any address is safe.
+  void prefetch(Address address, int level);
+
+  /// A formula's operation, from `add` to `narrow`, with the meaning that expr::evaluate gives it. `type` is the
+  /// result's compute type and `bits` is as in expr::Node. Conversions never involve booleans.
+  Reg op(expr::Op op, DType type, Reg a, Reg b = {}, Reg c = {}, uint64_t bits = 0);
+  /// Lane i of the result is lane pattern[i] of x; further lanes are unspecified.
+  Reg shuffle(Reg x, std::span<const int> pattern);
+
+  // Variables are the registers that may change. Every other register is set once, and is not used after the loop or
+  // branch in which it was made. Arguments and constants may be used anywhere.
+
+  Reg variable(Reg initial);
+  void assign(Reg variable, Reg value);
+  /// variable = op(a, b, c), with no move. For a scalar variable too.
+  void update(Reg variable, expr::Op op, Reg a, Reg b, Reg c = {});
+  /// Moves a pointer.
+  void advance(Reg variable, int64_t bytes);
+  void advance(Reg variable, Reg bytes);
+
+  /// Runs the body `count` times, or not at all if that is 0 or less. The count is read once.
+  template <class Body>
+  void loop(Reg count, Body body) {
+    begin_loop(count);
+    body();
+    end_block();
+  }
+  /// Runs the body if the scalar is above 0.
+  template <class Body>
+  void when(Reg condition, Body body) {
+    begin_branch(condition);
+    body();
+    end_block();
+  }
+
+ private:
+  void begin_loop(Reg count);
+  void begin_branch(Reg condition);
+  void end_block();
+
+  Function function_;
+};
+
+}  // namespace kiln::cpu::vir
