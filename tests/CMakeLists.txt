@@ -1,1 +1,1 @@
-find_package(GTest REQUIRED)
+include(GoogleTest)
