@@ -167,7 +167,7 @@ Expr minus_half_turns(Expr x, Expr turns) {
 /// sin(x + phase * pi), for a phase of 0 or 1/2.
 Expr shifted_sin(Expr x, double phase) {
   // The quotient of a large x has too few bits to pick the nearest half turn, so whole turns go first.
-  const Expr whole_turns = select(abs(x) > by_type(x, 0x1p20, 0x1p46), round(x * (0.5 / pi)), 0.0);
+  const Expr whole_turns = select(abs(x) > by_type(x, 0x1p19, 0x1p46), round(x * (0.5 / pi)), 0.0);
   x = minus_half_turns(x, whole_turns + whole_turns);
   const Expr biased = fma(x, 1 / pi, phase) + rounder(x);
   const Expr r = clamp(minus_half_turns(x, biased - rounder(x) - phase), -1.65, 1.65), z = r * r;
