@@ -7,21 +7,17 @@
 #include <string_view>
 
 #include "cpu/vir/function.hpp"
+#include "cpu/vir/target.hpp"
 
 namespace kiln::cpu {
 
 class Kernel {
  public:
-  /// What the innermost loop with the most arithmetic looks like after allocation, for tests of code quality.
-  struct HotLoop {
-    int instructions = 0;
-    int multiply_adds = 0;
-    int spills = 0;  ///< Stores to and loads from spill slots, folded ones too.
-    int moves = 0;
-  };
+  using HotLoop = vir::HotLoop;
 
   /// Allocates registers and emits code, or keeps the IR for the interpreter. `name` shows in dumps and in perf.
-  Kernel(vir::Function function, std::string_view name);
+  /// `interpret` asks for the interpreter whatever the machine.
+  Kernel(vir::Function function, std::string_view name, bool interpret = false);
   ~Kernel();
 
   void operator()(const int64_t* arguments) const { entry_(arguments, state_.get()); }

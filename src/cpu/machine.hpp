@@ -7,6 +7,10 @@
 
 namespace kiln::cpu {
 
+namespace vir {
+struct Target;
+}
+
 struct Machine {
   std::string_view isa;  ///< As KILN_ISA names it. For reports only: nests ask for the capabilities below.
   std::string note;      ///< Why the interpreter runs, if it does.
@@ -14,6 +18,7 @@ struct Machine {
   int vector_bytes;
   int vector_registers;
   int64_t l1_bytes, l2_bytes, l3_bytes;  ///< The data caches that one core sees.
+  const vir::Target* target = nullptr;   ///< None if the interpreter runs.
 
   int lanes(int element_bytes = 4) const { return vector_bytes / element_bytes; }
 };

@@ -15,15 +15,6 @@
 
 namespace kiln::cpu::vir {
 
-/// base + index + offset, in bytes. The index is optional and the offset may be of any size.
-struct Address {
-  Reg base;
-  int64_t offset = 0;
-  Reg index = {};
-
-  Address operator+(int64_t bytes) const { return {base, offset + bytes, index}; }
-};
-
 class Builder {
  public:
   /// For the machine that this process runs on.
@@ -105,7 +96,15 @@ class Builder {
   void begin_branch(Reg condition);
   void end_block();
 
+  /// Appends an instruction, and gives it a new register for its result.
+  Reg define_scalar(const Instruction& instruction);
+  Reg define_vector(const Instruction& instruction);
+  void append(const Instruction& instruction) { function_.instructions.push_back(instruction); }
+  Instruction operation(expr::Op op, DType type, Reg a, Reg b, Reg c, uint64_t bits) const;
+  uint8_t checked_lanes(DType type, int64_t lanes) const;
+
   Function function_;
+  std::vector<size_t> open_blocks_;
 };
 
 }  // namespace kiln::cpu::vir

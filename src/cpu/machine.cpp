@@ -1,0 +1,76 @@
+#include "cpu/machine.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/errors.hpp"
+#include "base/settings.hpp"
+#include "cpu/vir/code_pages.hpp"
+#include "cpu/x86/target.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+/// The x86 levels are in rising order.
+constexpr std::array<std::string_view, 10> levels = {"interpreter", "neon",   "sse41",       "avx",         "avx2",
+                                                     "avx2_vnni",   "avx512", "avx512_vnni", "avx512_bf16", "amx"};
+
+ptrdiff_t rank_of(std::string_view level) {
+  const auto found = std::ranges::find(levels, level);
+  if (found != levels.end()) return found - levels.begin();
+  std::string known;
+  for (std::string_view name : levels) known += text("{}{}", known.empty() ? "" : ", ", name);
+  invalid("KILN_ISA is '{}'; expected one of {}", level, known);
+}
+
+void read_caches([[maybe_unused]] Machine& machine) {
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+  if (const int64_t bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE); bytes > 0) machine.l1_bytes = bytes;
+  if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) machine.l2_bytes = bytes;
+  if (const int64_t bytes = sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0) machine.l3_bytes = bytes;
+#endif
+}
+
+Machine detect() {
+  Machine machine = {.isa = levels[0],
+                     .model = "unknown",
+                     .vector_bytes = 32,
+                     .vector_registers = 16,
+                     .l1_bytes = 32 << 10,
+                     .l2_bytes = 512 << 10,
+                     .l3_bytes = 8 << 20};
+  read_caches(machine);
+
+  const std::string_view isa = "avx2";
+  const vir::Target* target = nullptr;
+#if defined(__x86_64__)
+  machine.model = x86::model_name();
+  target = x86::avx2_target();
+#endif
+  const std::string& cap = settings().isa;
+  if (!cap.empty() && rank_of(cap) < rank_of(isa)) {
+    machine.note = cap == levels[0] ? "KILN_ISA asks for it" : text("Kiln generates no code for KILN_ISA={}", cap);
+  } else if (!target) {
+    machine.note = "Kiln generates code only for x86-64 CPUs with AVX2, FMA and F16C";
+  } else if (!vir::CodePages::are_allowed()) {
+    machine.note = "the host forbids executable memory";
+  } else {
+    machine.isa = isa;
+    machine.target = target;
+    machine.vector_bytes = target->vector_bytes;
+    machine.vector_registers = target->vector_registers;
+  }
+  return machine;
+}
+
+}  // namespace
+
+const Machine& machine() {
+  // Never destroyed: other threads may still run programs while the process exits.
+  static const Machine* const detected = new Machine(detect());
+  return *detected;
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,196 @@
+#include "cpu/vir/builder.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/errors.hpp"
+#include "cpu/machine.hpp"
+
+namespace kiln::cpu::vir {
+
+using expr::Op;
+
+Builder::Builder() {
+  function_.vector_bytes = machine().vector_bytes;
+  function_.instructions.reserve(512);
+  function_.values.reserve(1024);
+}
+
+Function Builder::finish() && { return std::move(function_); }
+
+Reg Builder::define_scalar(const Instruction& instruction) {
+  append(instruction);
+  return function_.instructions.back().result = function_.add({});
+}
+
+Reg Builder::define_vector(const Instruction& instruction) {
+  append(instruction);
+  const Value value = {Value::temporary, true, expr::compute_type(instruction.type)};
+  return function_.instructions.back().result = function_.add(value);
+}
+
+uint8_t Builder::checked_lanes(DType type, int64_t lanes) const {
+  const int most = function_.lanes(type);
+  require(lanes >= 1 && lanes <= most, "a kernel asks for {} lanes of {}; expected 1 to {}", lanes, type, most);
+  return static_cast<uint8_t>(lanes);
+}
+
+Reg Builder::argument(int index) { return function_.given({Value::argument, false, s64, index}); }
+
+Reg Builder::scalar(int64_t value) { return function_.scalar(value); }
+
+Reg Builder::scalar_op(Op op, Reg a, Reg b) {
+  if (op != Op::sub && function_.is_constant(a)) std::swap(a, b);
+  if (const Value first = function_[a]; function_.is_constant(b)) {
+    const int64_t second = function_[b].bits;
+    if (first.kind == Value::constant) return scalar(evaluate_scalar(op, first.bits, second));
+    if (op == Op::mul && second == 0) return b;
+    const bool is_neutral = op == Op::mul ? second == 1 : (op == Op::add || op == Op::sub) && second == 0;
+    if (is_neutral && first.kind != Value::variable) return a;
+  }
+  return define_scalar({.code = Code::scalar_op, .op = op, .args = {a, b}});
+}
+
+Reg Builder::offset(Reg pointer, int64_t bytes) { return scalar_op(Op::add, pointer, scalar(bytes)); }
+
+Reg Builder::load_scalar(Address address) { return define_scalar({.code = Code::load_scalar, .address = address}); }
+
+Reg Builder::first_lane(Reg vector) {
+  return define_scalar({.code = Code::first_lane, .source = function_[vector].type, .args = {vector}});
+}
+
+Reg Builder::local_memory(int bytes) { return function_.local_memory(bytes); }
+
+Reg Builder::constant(DType type, uint64_t bits) { return function_.constant(type, bits); }
+
+Reg Builder::constant_lanes(DType type, std::span<const uint64_t> bits) { return function_.table(type, bits); }
+
+Reg Builder::splat(DType type, Reg scalar) {
+  if (function_.is_constant(scalar)) return constant(type, function_[scalar].bits);
+  return define_vector({.code = Code::splat, .type = type, .args = {scalar}});
+}
+
+Reg Builder::load(DType storage, Address address, int lanes) {
+  return define_vector(
+      {.code = Code::load, .type = storage, .lanes = checked_lanes(storage, lanes), .address = address});
+}
+
+Reg Builder::broadcast(DType storage, Address address) {
+  return define_vector({.code = Code::broadcast, .type = storage, .address = address});
+}
+
+void Builder::store(DType storage, Address address, Reg value, int lanes) {
+  append({.code = Code::store,
+          .type = storage,
+          .lanes = checked_lanes(storage, lanes),
+          .args = {value},
+          .address = address});
+}
+
+void Builder::store_streaming(Address address, Reg value) {
+  const auto lanes = static_cast<uint8_t>(function_.lanes(f32));
+  append({.code = Code::store_streaming, .type = f32, .lanes = lanes, .args = {value}, .address = address});
+}
+
+Reg Builder::load_strided(DType storage, Address address, Reg stride, int lanes) {
+  const uint8_t count = checked_lanes(storage, lanes);
+  return define_vector(
+      {.code = Code::load_strided, .type = storage, .lanes = count, .args = {stride}, .address = address});
+}
+
+void Builder::store_strided(DType storage, Address address, Reg stride, Reg value, int lanes) {
+  const uint8_t count = checked_lanes(storage, lanes);
+  append({.code = Code::store_strided, .type = storage, .lanes = count, .args = {value, stride}, .address = address});
+}
+
+Reg Builder::gather(DType storage, Address address, Reg offsets, int lanes) {
+  const DType source = function_[offsets].type;
+  const uint8_t count = checked_lanes(source, checked_lanes(storage, lanes));
+  return define_vector(
+      {.code = Code::gather, .type = storage, .source = source, .lanes = count, .args = {offsets}, .address = address});
+}
+
+std::vector<Reg> Builder::load_transposed(DType storage, std::span<const Address> rows, int columns) {
+  const uint8_t width = checked_lanes(storage, columns), height = checked_lanes(storage, std::ssize(rows));
+  for (int i = 0; i < height; ++i)
+    append({.code = Code::row, .type = storage, .lanes = width, .address = rows[i], .immediate = i});
+  std::vector<Reg> results(width);
+  for (int j = 0; j < width; ++j)
+    results[j] = define_vector({.code = Code::column, .type = storage, .lanes = height, .immediate = j});
+  return results;
+}
+
+void Builder::prefetch(Address address, int level) {
+  append({.code = Code::prefetch, .address = address, .immediate = level});
+}
+
+Instruction Builder::operation(Op op, DType type, Reg a, Reg b, Reg c, uint64_t bits) const {
+  const DType source = function_[a].type;
+  if (source == boolean) {
+    // A true lane is -1, so masks are in the opposite order to booleans.
+    if (op == Op::less || op == Op::less_equal) std::swap(a, b);
+    if (op == Op::min || op == Op::max) op = op == Op::min ? Op::bit_and : Op::bit_or;
+  }
+  return {.code = Code::op,
+          .op = op,
+          .type = type,
+          .source = source,
+          .args = {a, b, c},
+          .immediate = static_cast<int64_t>(bits)};
+}
+
+Reg Builder::op(Op op, DType type, Reg a, Reg b, Reg c, uint64_t bits) {
+  return define_vector(operation(op, type, a, b, c, bits));
+}
+
+Reg Builder::shuffle(Reg x, std::span<const int> pattern) {
+  const DType type = function_[x].type;
+  const uint8_t lanes = checked_lanes(type, std::ssize(pattern));
+  std::array<uint64_t, max_lanes> numbers = {};
+  std::ranges::copy(pattern, numbers.begin());
+  return define_vector(
+      {.code = Code::shuffle, .type = type, .lanes = lanes, .args = {x, function_.table(s32, numbers)}});
+}
+
+Reg Builder::variable(Reg initial) {
+  const Reg result = function_.add({Value::variable, function_[initial].vector, function_[initial].type});
+  assign(result, initial);
+  return result;
+}
+
+void Builder::assign(Reg variable, Reg value) {
+  require(function_[variable].kind == Value::variable, "a kernel assigns to a register that is no variable");
+  append({.code = Code::copy, .result = variable, .args = {value}});
+}
+
+void Builder::update(Reg variable, Op op, Reg a, Reg b, Reg c) {
+  const Value value = function_[variable];
+  require(value.kind == Value::variable, "a kernel updates a register that is no variable");
+  append(value.vector ? operation(op, value.type, a, b, c, 0)
+                      : Instruction{.code = Code::scalar_op, .op = op, .args = {a, b}});
+  function_.instructions.back().result = variable;
+}
+
+void Builder::advance(Reg variable, int64_t bytes) { advance(variable, scalar(bytes)); }
+
+void Builder::advance(Reg variable, Reg bytes) {
+  if (!function_.is_constant(bytes) || function_[bytes].bits != 0) update(variable, Op::add, variable, bytes);
+}
+
+void Builder::begin_loop(Reg count) {
+  open_blocks_.push_back(function_.instructions.size());
+  append({.code = Code::loop, .args = {count}});
+}
+
+void Builder::begin_branch(Reg condition) {
+  open_blocks_.push_back(function_.instructions.size());
+  append({.code = Code::branch, .args = {condition}});
+}
+
+void Builder::end_block() {
+  function_.instructions[open_blocks_.back()].immediate = std::ssize(function_.instructions);
+  open_blocks_.pop_back();
+  append({.code = Code::end});
+}
+
+}  // namespace kiln::cpu::vir

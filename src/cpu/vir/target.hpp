@@ -1,0 +1,35 @@
+// What an emitter offers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "cpu/vir/function.hpp"
+
+namespace kiln::cpu::vir {
+
+/// What the innermost loop with the most arithmetic looks like after allocation, for tests of code quality.
+struct HotLoop {
+  int instructions = 0;
+  int multiply_adds = 0;
+  int spills = 0;  ///< Stores to and loads from spill slots, folded ones too.
+  int moves = 0;
+};
+
+/// Instructions and then their constants, which run at any multiple of `alignment`. The entry is the first byte.
+struct MachineCode {
+  static constexpr size_t alignment = 64;
+
+  std::vector<uint8_t> bytes;
+  size_t instruction_bytes = 0;
+  HotLoop hot_loop;
+};
+
+struct Target {
+  int vector_bytes;
+  int vector_registers;
+  MachineCode (*compile)(Function function);
+};
+
+}  // namespace kiln::cpu::vir
