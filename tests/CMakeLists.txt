@@ -1,1 +1,2 @@
 include(GoogleTest)
+add_subdirectory(vir)

@@ -1,0 +1,139 @@
+// Every operation on every type, in generated code and in the interpreter, against expr::evaluate.
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "support.hpp"
+
+namespace kiln::cpu::vir {
+namespace {
+
+/// Runs one operation over all pairs of special values. `types` are those of its arguments.
+void check(Op op, DType type, const std::vector<DType>& types, uint64_t bits = 0) {
+  const int lanes = std::min(lanes_of(type), lanes_of(types[0]));
+  const size_t period = special_values(types[0]).size(), count = (period * 64 / lanes + 1) * lanes;
+  std::array<std::vector<Bits>, 3> values;
+  std::array<std::vector<uint8_t>, 3> inputs;
+  for (size_t k = 0; k < types.size(); ++k) {
+    const std::vector<Bits> specials = special_values(types[k]);
+    inputs[k].resize(count * size_of(types[k]));
+    for (size_t i = 0; i < count; ++i) {
+      values[k].push_back(specials[(k == 0 ? i : k == 1 ? i / period : i * 7 + i / period) % specials.size()]);
+      expr::store_element(types[k], &inputs[k][i * size_of(types[k])], values[k][i]);
+    }
+  }
+  for (std::vector<Bits>& list : values) list.resize(count);
+
+  // Each argument in turn is the one that may fold into a memory operand; at last none is.
+  for (size_t foldable = 0; foldable <= types.size(); ++foldable) {
+    Builder b;
+    std::array<Reg, 3> args;
+    for (size_t k = 0; k < types.size(); ++k) {
+      args[k] = b.load(types[k], {b.argument(static_cast<int>(k))}, lanes);
+      if (k != foldable) args[k] = b.variable(args[k]);
+    }
+    b.store(type, {b.argument(3)}, b.op(op, type, args[0], args[1], args[2], bits), lanes);
+    const Function function = std::move(b).finish();
+
+    for (bool interpret : {false, true}) {
+      const Kernel kernel(function, "operation", interpret);
+      for (size_t start = 0; start < count; start += lanes) {
+        VectorBytes output;
+        std::array<int64_t, 4> arguments = {0, 0, 0, word(output.data())};
+        for (size_t k = 0; k < types.size(); ++k) arguments[k] = word(&inputs[k][start * size_of(types[k])]);
+        kernel(arguments.data());
+        for (size_t lane = 0, i = start; lane < static_cast<size_t>(lanes); ++lane, ++i) {
+          const Bits expected =
+              expr::evaluate({op, type, {}, bits}, types[0], values[0][i], values[1][i], values[2][i]);
+          const Bits actual = expr::load_element(type, &output[lane * size_of(type)]);
+          ASSERT_TRUE(same(type, actual, expected))
+              << to_string(function) << "interpreted: " << interpret << std::hex << ", of " << values[0][i] << ' '
+              << values[1][i] << ' ' << values[2][i] << " gave " << actual << ", expected " << expected;
+        }
+      }
+    }
+  }
+}
+
+TEST(Operations, Arithmetic) {
+  for (DType type : {f32, f64, s32, s64}) {
+    for (Op op : {Op::add, Op::sub, Op::mul, Op::div}) check(op, type, {type, type});
+    check(Op::fma, type, {type, type, type});
+  }
+  for (DType type : {s32, s64}) check(Op::rem, type, {type, type});
+  for (DType type : {f32, f64})
+    for (Op op : {Op::sqrt, Op::floor, Op::ceil, Op::round, Op::trunc}) check(op, type, {type});
+}
+
+TEST(Operations, BitsComparisonsAndChoices) {
+  for (DType type : {f32, f64, s32, s64, boolean}) {
+    for (Op op : {Op::bit_and, Op::bit_or, Op::bit_xor, Op::min, Op::max}) check(op, type, {type, type});
+    for (Op op : {Op::equal, Op::not_equal, Op::less, Op::less_equal}) check(op, boolean, {type, type});
+    check(Op::select, type, {boolean, type, type});
+  }
+}
+
+TEST(Operations, Shifts) {
+  for (DType type : {s32, s64})
+    for (Op op : {Op::shift_left, Op::shift_right, Op::shift_right_signed})
+      for (int places : {0, 1, 17, 31, 8 * size_of(type) - 1}) check(op, type, {type}, places);
+}
+
+TEST(Operations, Conversions) {
+  for (DType from : {f32, f64, s32, s64})
+    for (DType to : {f32, f64, s32, s64}) {
+      check(Op::convert, to, {from});
+      if (size_of(from) == size_of(to)) check(Op::bitcast, to, {from});
+    }
+  for (DType storage : {f16, bf16, s8, u8, s16, u16})
+    check(Op::narrow, expr::compute_type(storage), {expr::compute_type(storage)}, static_cast<uint64_t>(storage));
+}
+
+TEST(Operations, Shuffles) {
+  std::mt19937 random(1);
+  for (DType type : {s32, s64}) {
+    const int lanes = lanes_of(type);
+    std::vector<uint64_t> numbers(lanes);
+    std::iota(numbers.begin(), numbers.end(), 100);
+    for (int trial = 0; trial < 400; ++trial) {
+      // Regular patterns have instructions of their own.
+      std::vector<int> pattern(1 + random() % lanes);
+      const int step = static_cast<int>(random() % lanes);
+      for (int i = 0; i < std::ssize(pattern); ++i)
+        pattern[i] = std::array{i ^ step, (i + step) % lanes, i & step, static_cast<int>(random() % lanes)}[trial % 4];
+      Builder b;
+      b.store(type, {b.argument(0)}, b.shuffle(b.constant_lanes(type, numbers), pattern),
+              static_cast<int>(pattern.size()));
+      VectorBytes output;
+      const int64_t argument = word(output.data());
+      Kernel(std::move(b).finish(), "shuffle", trial % 7 == 0)(&argument);
+      for (size_t i = 0; i < pattern.size(); ++i)
+        ASSERT_EQ(expr::load_element(type, &output[i * size_of(type)]), numbers[pattern[i]])
+            << testing::PrintToString(pattern);
+    }
+  }
+}
+
+TEST(Operations, ScalarsWithArgumentsAndImmediates) {
+  const std::vector<int64_t> values = {0,        1, -1, 9, INT32_MAX, INT32_MIN, int64_t{1} << 31, -(int64_t{1} << 40),
+                                       INT64_MIN};
+  for (Op op : {Op::add, Op::sub, Op::mul, Op::min, Op::max})
+    for (int64_t constant : values) {
+      Builder b;
+      const Reg x = b.argument(1), y = b.argument(2), known = b.scalar(constant);
+      int64_t at = 0;
+      for (Reg result :
+           {b.scalar_op(op, x, y), b.scalar_op(op, x, known), b.scalar_op(op, y, x), b.scalar_op(op, known, x)})
+        b.store(s64, {b.argument(0), 8 * at++}, b.splat(s64, result), 1);
+      const Kernel kernel(std::move(b).finish(), "scalars");
+      for (int64_t value : values) {
+        std::array<int64_t, 4> output;
+        kernel(std::array{word(output.data()), value, constant}.data());
+        const int64_t forward = evaluate_scalar(op, value, constant), backward = evaluate_scalar(op, constant, value);
+        ASSERT_EQ(output, (std::array{forward, forward, backward, backward})) << static_cast<int>(op);
+      }
+    }
+}
+
+}  // namespace
+}  // namespace kiln::cpu::vir
