@@ -48,6 +48,10 @@ target_compile_features(kiln PUBLIC cxx_std_20)
 target_link_options(kiln PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 include(cmake/install.cmake)
 
+if(KILN_BUILD_PYTHON)
+  add_subdirectory(frontends/python)
+endif()
+
 if(KILN_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

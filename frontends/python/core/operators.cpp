@@ -1,0 +1,112 @@
+// <kiln/ops.hpp>, as it is. Names, defaults and documentation are in kiln/_operators.py.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string_view.h>
+
+#include <kiln/ops.hpp>
+
+#include "bindings.hpp"
+
+namespace nanobind::detail {
+
+/// Reads a Python object as the first of the alternatives that fits it.
+template <class Result, class... Alternatives>
+struct first_fit_caster {
+  using Value = Result;
+  template <class>
+  using Cast = Result;
+  static constexpr auto Name = union_name(make_caster<Alternatives>::Name...);
+
+  bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    return (read<Alternatives>(source) || ...);
+  }
+  template <class>
+  bool can_cast() const noexcept {
+    return true;
+  }
+  explicit operator Result() { return value; }
+
+  template <class Alternative>
+  bool read(handle source) {
+    Alternative alternative{};
+    if (!try_cast(source, alternative, false)) return false;
+    value = Result(alternative);
+    return true;
+  }
+
+  Result value = kiln::Value();
+};
+
+template <>
+struct type_caster<kiln::Operand> : first_fit_caster<kiln::Operand, kiln::Value, bool, int64_t, double> {};
+template <>
+struct type_caster<kiln::Sizes> : first_fit_caster<kiln::Sizes, kiln::Value, kiln::Dims> {};
+
+}  // namespace nanobind::detail
+
+namespace kiln::python {
+namespace {
+
+void bind_options(nb::module_& ops) {
+  nb::enum_<PadMode>(ops, "PadMode")
+      .value("constant", PadMode::constant)
+      .value("reflect", PadMode::reflect)
+      .value("edge", PadMode::edge)
+      .value("wrap", PadMode::wrap);
+  nb::enum_<Window::Padding>(ops, "Padding")
+      .value("valid", Window::Padding::given)
+      .value("same", Window::Padding::same_upper)
+      .value("same_lower", Window::Padding::same_lower);
+  nb::enum_<Resampling::Mode>(ops, "Mode")
+      .value("nearest", Resampling::Mode::nearest)
+      .value("linear", Resampling::Mode::linear);
+  nb::enum_<Resampling::Coordinates>(ops, "Coordinates")
+      .value("half_pixel", Resampling::Coordinates::half_pixel)
+      .value("half_pixel_symmetric", Resampling::Coordinates::half_pixel_symmetric)
+      .value("pytorch_half_pixel", Resampling::Coordinates::pytorch_half_pixel)
+      .value("align_corners", Resampling::Coordinates::align_corners)
+      .value("asymmetric", Resampling::Coordinates::asymmetric);
+  nb::enum_<Resampling::Rounding>(ops, "Rounding")
+      .value("half_down", Resampling::Rounding::half_down)
+      .value("half_up", Resampling::Rounding::half_up)
+      .value("floor", Resampling::Rounding::floor)
+      .value("ceil", Resampling::Rounding::ceil);
+
+  nb::class_<Window>(ops, "Window").def(nb::init<Dims, Dims, Dims, Dims, Window::Padding>());
+  nb::class_<Resampling>(ops, "Resampling")
+      .def(nb::init<Resampling::Mode, Resampling::Coordinates, Resampling::Rounding>());
+}
+
+}  // namespace
+
+void bind_operators(nb::module_& module) {
+  nb::dict arities;
+  for (const ElementwiseInfo& info : elementwise_operators()) arities[to_text(info.name)] = info.arity;
+  module.attr("elementwise_arities") = arities;
+
+  nb::module_ ops = module.def_submodule("ops");
+  bind_options(ops);
+  // clang-format off
+#define BIND(name) ops.def(#name, kiln::name);
+  BIND(elementwise) BIND(cast)
+  BIND(shape_of) BIND(reshape) BIND(transpose) BIND(expand) BIND(squeeze) BIND(unsqueeze) BIND(slice) BIND(concat)
+  BIND(pad) BIND(arange) BIND(gather) BIND(gather_elements) BIND(gather_nd)
+  BIND(reduce_sum) BIND(reduce_mean) BIND(reduce_prod) BIND(reduce_max) BIND(reduce_min) BIND(reduce_variance)
+  BIND(argmax) BIND(argmin) BIND(cumsum)
+  BIND(softmax) BIND(log_softmax) BIND(layer_norm) BIND(rms_norm) BIND(group_norm) BIND(instance_norm)
+  BIND(batch_norm) BIND(lrn)
+  BIND(matmul) BIND(conv) BIND(conv_transpose) BIND(max_pool) BIND(average_pool) BIND(resize) BIND(rescale)
+#undef BIND
+      // clang-format on
+      ops.def("batch_norm_training", [](const Value& x, const Value& scale, const Value& shift, double epsilon) {
+        const auto [output, mean, variance] = batch_norm_training(x, scale, shift, epsilon);
+        return std::vector{output, mean, variance};
+      });
+  ops.def(
+      "attention",
+      [](const Value& q, const Value& k, const Value& v, const Value& mask, bool causal, std::optional<double> scale) {
+        return attention(q, k, v, {.mask = mask, .causal = causal, .scale = scale});
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("scale").none());
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,50 @@
+#include "arrays.hpp"
+
+namespace kiln::python {
+namespace {
+
+nb::list describe(const std::vector<Port>& ports) {
+  nb::list list;
+  for (const Port& port : ports) list.append(nb::make_tuple(to_text(port.name), port.dtype, port.shape));
+  return list;
+}
+
+/// In the order of kiln.Step's fields.
+nb::list describe(const std::vector<StepInfo>& steps) {
+  nb::list list;
+  for (const StepInfo& step : steps)
+    list.append(nb::make_tuple(step.nest, step.operators, to_text(step.label), step.problem, step.plan, step.tasks,
+                               step.flops, step.bytes, step.start, step.seconds));
+  return list;
+}
+
+}  // namespace
+
+void bind_program(nb::module_& module) {
+  nb::class_<CompileOptions>(module, "CompileOptions")
+      .def(nb::init<int, bool, bool, bool>(), nb::arg("threads") = 0, nb::arg("direct_arithmetic") = false,
+           nb::arg("keep_channels_last") = false, nb::arg("flush_denormals") = false);
+
+  nb::class_<Program>(module, "Program")
+      .def("inputs", [](const Program& program) { return describe(program.inputs()); })
+      .def("outputs", [](const Program& program) { return describe(program.outputs()); })
+      .def(
+          "run",
+          [](const Program& program, nb::handle inputs, nb::handle outputs) {
+            return run(program, Arrays(inputs, Arrays::Access::read), outputs);
+          },
+          nb::arg(), nb::arg().none())
+      .def("explain",
+           [](const Program& program, nb::handle objects) {
+             const Arrays inputs(objects, Arrays::Access::read);
+             return describe(without_gil([&] { return program.explain(inputs.views()); }));
+           })
+      .def("profile", [](const Program& program, nb::handle objects) {
+        const Arrays inputs(objects, Arrays::Access::read);
+        std::vector<StepInfo> steps;
+        without_gil([&] { program.run_with(inputs.views(), {.profile = &steps}); });
+        return describe(steps);
+      });
+}
+
+}  // namespace kiln::python

@@ -1,0 +1,34 @@
+"""Deep-learning kernels, generated at run time.
+
+The operators take NumPy, PyTorch or any DLPack arrays, and return the same kind. `jit` fuses a function of them into
+one program. `kiln.onnx` runs ONNX models.
+"""
+
+from kiln import _core, _indexing  # noqa: F401
+from kiln import onnx as onnx
+from kiln._core import DType as DType
+from kiln._elementwise import *  # noqa: F403
+from kiln._errors import Error as Error
+from kiln._graph import Graph as Graph
+from kiln._graph import compile as compile
+from kiln._jit import Function as Function
+from kiln._jit import jit as jit
+from kiln._operators import *  # noqa: F403
+from kiln._program import Port as Port
+from kiln._program import Program as Program
+from kiln._program import Step as Step
+from kiln._values import Size as Size
+from kiln._values import Value as Value
+
+__version__ = _core.version
+
+dynamic = _core.dynamic
+"""In a graph's shapes, a size that is known only when the program runs."""
+
+f32, f64, f16, bf16 = DType.f32, DType.f64, DType.f16, DType.bf16
+s8, u8, s16, u16, s32, s64, boolean = DType.s8, DType.u8, DType.s16, DType.u16, DType.s32, DType.s64, DType.boolean
+
+
+def system_info() -> dict[str, str]:
+    """What Kiln found on this machine: what `kiln info` prints."""
+    return dict(_core.system_info())
