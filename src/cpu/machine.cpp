@@ -1,9 +1,8 @@
 #include "cpu/machine.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
+#include <fstream>
 
 #include "base/errors.hpp"
 #include "base/settings.hpp"
@@ -25,12 +24,19 @@ ptrdiff_t rank_of(std::string_view level) {
   invalid("KILN_ISA is '{}'; expected one of {}", level, known);
 }
 
-void read_caches([[maybe_unused]] Machine& machine) {
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-  if (const int64_t bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE); bytes > 0) machine.l1_bytes = bytes;
-  if (const int64_t bytes = sysconf(_SC_LEVEL2_CACHE_SIZE); bytes > 0) machine.l2_bytes = bytes;
-  if (const int64_t bytes = sysconf(_SC_LEVEL3_CACHE_SIZE); bytes > 0) machine.l3_bytes = bytes;
-#endif
+/// Linux lists the caches of one core. sysconf would add up the L3 slices of a whole AMD package.
+void read_caches(Machine& machine) {
+  for (int index = 0;; ++index) {
+    const std::string folder = text("/sys/devices/system/cpu/cpu0/cache/index{}/", index);
+    int level = 0;
+    int64_t kibibytes = 0;
+    std::string type;
+    if (!(std::ifstream(folder + "level") >> level)) return;
+    std::ifstream(folder + "type") >> type;
+    std::ifstream(folder + "size") >> kibibytes;
+    if (type == "Instruction" || kibibytes <= 0 || level > 3) continue;
+    (level == 1 ? machine.l1_bytes : level == 2 ? machine.l2_bytes : machine.l3_bytes) = kibibytes << 10;
+  }
 }
 
 Machine detect() {

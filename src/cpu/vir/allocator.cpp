@@ -59,6 +59,7 @@ class Allocator {
       else
         place(instruction, point);
 
+#pragma GCC unroll 6
       for (int k = Liveness::result; k >= 0; --k)
         if (point.operands[k]) at(point.operands[k]).next_use = point.next_use[k];
       for (Reg reg = point.first_to_end; reg; reg = liveness_[reg].next_to_end) {
@@ -167,21 +168,17 @@ class Allocator {
     occupy(reg, number);
   }
 
+  uint32_t registers_of_inputs(const Liveness::Point& point, bool vector) {
+    uint32_t mask = 0;
+    for (Reg reg : std::span(point.operands).first(Liveness::result))
+      if (reg && at(reg).vector == vector && at(reg).number >= 0) mask |= 1U << at(reg).number;
+    return mask;
+  }
+
   /// Brings the inputs into registers, but for one that may stay in memory.
   void fetch_inputs(const Instruction& instruction, const Liveness::Point& point) {
-    std::array<uint32_t, 2> pinned = {};
-    bool is_complete = true;
-    for (int k = 0; k < Liveness::result; ++k) {
-      const Reg reg = point.operands[k];
-      if (!reg) continue;
-      if (at(reg).number >= 0)
-        pinned[at(reg).vector] |= 1U << at(reg).number;
-      else
-        is_complete = false;
-    }
-    if (is_complete) return;
-
     unsigned foldable = instruction.foldable;
+#pragma GCC unroll 6
     for (int k = Liveness::index; k >= 0; --k) {
       const Reg reg = point.operands[k];
       if (!reg || at(reg).number >= 0) continue;
@@ -189,9 +186,7 @@ class Allocator {
         foldable = 0;
         continue;
       }
-      uint32_t& taken = pinned[at(reg).vector];
-      fetch(reg, find_register(reg, taken));
-      taken |= 1U << at(reg).number;
+      fetch(reg, find_register(reg, registers_of_inputs(point, at(reg).vector)));
     }
   }
 
@@ -205,32 +200,44 @@ class Allocator {
 
   void place(const Instruction& instruction, const Liveness::Point& point) {
     fetch_inputs(instruction, point);
-    Placed placed = {&instruction, false};
-    for (int k = 0; k < 3; ++k)
-      if (const Reg arg = instruction.args[k]) placed.args[k] = point.operands[k] ? place_of(arg) : source_of(arg);
-    if (instruction.address.base) placed.address = place_of(instruction.address);
-    if (instruction.folded >= 0) placed.args[instruction.folded] = placed.address;
+    const auto input = [&](int k) {
+      if (k == instruction.folded) return place_of(instruction.address);
+      const Reg arg = instruction.args[k];
+      return !arg ? Place{} : point.operands[k] ? place_of(arg) : source_of(arg);
+    };
+    Place a = input(0), b = input(1), c = input(2), result;
+    const Place address = instruction.address.base ? place_of(instruction.address) : Place{};
 
-    if (const Reg result = instruction.result) {
-      Location& location = at(result);
-      if (location.number < 0) occupy(result, find_result_register(instruction, point));
+    bool vector = false;
+    if (instruction.result) {
+      Location& location = at(instruction.result);
+      if (location.number < 0) occupy(instruction.result, find_result_register(instruction, point));
       location.is_saved = false;
-      placed.vector = location.vector;
-      placed.result = in_register(location.number);
+      vector = location.vector;
+      result = in_register(location.number);
     }
-    if (instruction.code == Code::copy) return copy(placed.vector, placed.result, placed.args[0]);
-    if (instruction.destructive && std::ranges::find(placed.args, placed.result) == placed.args.end()) {
-      const auto in_memory = std::ranges::find_if(placed.args, [](Place arg) { return arg.kind > Place::reg; });
-      Place& replaced = in_memory == placed.args.end() ? placed.args[0] : *in_memory;
-      copy(placed.vector, placed.result, std::exchange(replaced, placed.result));
+    if (instruction.code == Code::copy) return copy(vector, result, a);
+    if (instruction.destructive && a != result && b != result && c != result) {
+      // The copy can be the load of an argument that is in memory.
+      if (c.kind > Place::reg)
+        copy(vector, result, std::exchange(c, result));
+      else if (b.kind > Place::reg)
+        copy(vector, result, std::exchange(b, result));
+      else
+        copy(vector, result, std::exchange(a, result));
     }
-    result_.code.push_back(placed);
+    Placed& placed = result_.code.emplace_back();
+    placed.instruction = &instruction;
+    placed.result = result;
+    placed.args = {a, b, c};
+    placed.address = address;
   }
 
   /// An instruction reads before it writes, so its result may take the register of any input.
   int find_result_register(const Instruction& instruction, const Liveness::Point& point) {
     const Reg result = instruction.result;
     int inherited = -1;
+#pragma GCC unroll 6
     for (int k = Liveness::index; k >= 0; --k) {
       const Reg reg = point.operands[k];
       if (!reg || liveness_[reg].end != position_ || at(reg).number < 0) continue;

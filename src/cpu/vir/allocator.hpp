@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <vector>
 
 #include "cpu/vir/function.hpp"
@@ -29,12 +30,12 @@ struct Place {
   int32_t offset = 0;
 
   bool is_reg() const { return kind == reg; }
-  friend bool operator==(const Place&, const Place&) = default;
+  friend bool operator==(Place a, Place b) { return std::bit_cast<uint64_t>(a) == std::bit_cast<uint64_t>(b); }
 };
 
 struct Placed {
   const Instruction* instruction;  ///< Null for a copy.
-  bool vector;                     ///< Whether the result is one.
+  bool vector;                     ///< Whether a copy is of one.
   Place result;
   std::array<Place, 3> args;
   Place address;

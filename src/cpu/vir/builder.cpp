@@ -20,13 +20,12 @@ Function Builder::finish() && { return std::move(function_); }
 
 Reg Builder::define_scalar(const Instruction& instruction) {
   append(instruction);
-  return function_.instructions.back().result = function_.add({});
+  return function_.instructions.back().result = function_.temporary(false);
 }
 
 Reg Builder::define_vector(const Instruction& instruction) {
   append(instruction);
-  const Value value = {Value::temporary, true, expr::compute_type(instruction.type)};
-  return function_.instructions.back().result = function_.add(value);
+  return function_.instructions.back().result = function_.temporary(true, expr::compute_type(instruction.type));
 }
 
 uint8_t Builder::checked_lanes(DType type, int64_t lanes) const {
@@ -124,23 +123,26 @@ void Builder::prefetch(Address address, int level) {
   append({.code = Code::prefetch, .address = address, .immediate = level});
 }
 
-Instruction Builder::operation(Op op, DType type, Reg a, Reg b, Reg c, uint64_t bits) const {
+void Builder::compute(Reg result, Op op, Reg a, Reg b, Reg c, uint64_t bits) {
   const DType source = function_[a].type;
   if (source == boolean) {
     // A true lane is -1, so masks are in the opposite order to booleans.
     if (op == Op::less || op == Op::less_equal) std::swap(a, b);
     if (op == Op::min || op == Op::max) op = op == Op::min ? Op::bit_and : Op::bit_or;
   }
-  return {.code = Code::op,
-          .op = op,
-          .type = type,
-          .source = source,
-          .args = {a, b, c},
-          .immediate = static_cast<int64_t>(bits)};
+  Instruction& instruction = function_.append(Code::op);
+  instruction.op = op;
+  instruction.type = function_[result].type;
+  instruction.source = source;
+  instruction.result = result;
+  instruction.args = {a, b, c};
+  instruction.immediate = static_cast<int64_t>(bits);
 }
 
 Reg Builder::op(Op op, DType type, Reg a, Reg b, Reg c, uint64_t bits) {
-  return define_vector(operation(op, type, a, b, c, bits));
+  const Reg result = function_.temporary(true, type);
+  compute(result, op, a, b, c, bits);
+  return result;
 }
 
 Reg Builder::shuffle(Reg x, std::span<const int> pattern) {
@@ -166,9 +168,10 @@ void Builder::assign(Reg variable, Reg value) {
 void Builder::update(Reg variable, Op op, Reg a, Reg b, Reg c) {
   const Value value = function_[variable];
   require(value.kind == Value::variable, "a kernel updates a register that is no variable");
-  append(value.vector ? operation(op, value.type, a, b, c, 0)
-                      : Instruction{.code = Code::scalar_op, .op = op, .args = {a, b}});
-  function_.instructions.back().result = variable;
+  if (value.vector)
+    compute(variable, op, a, b, c, 0);
+  else
+    append({.code = Code::scalar_op, .op = op, .result = variable, .args = {a, b}});
 }
 
 void Builder::advance(Reg variable, int64_t bytes) { advance(variable, scalar(bytes)); }

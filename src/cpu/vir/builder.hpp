@@ -100,7 +100,7 @@ class Builder {
   Reg define_scalar(const Instruction& instruction);
   Reg define_vector(const Instruction& instruction);
   void append(const Instruction& instruction) { function_.instructions.push_back(instruction); }
-  Instruction operation(expr::Op op, DType type, Reg a, Reg b, Reg c, uint64_t bits) const;
+  void compute(Reg result, expr::Op op, Reg a, Reg b, Reg c, uint64_t bits);
   uint8_t checked_lanes(DType type, int64_t lanes) const;
 
   Function function_;

@@ -7,7 +7,7 @@
 namespace kiln::cpu::vir {
 
 void Expander::run() {
-  const std::vector<Instruction> original = std::exchange(function_.instructions, {});
+  std::vector<Instruction> original = std::exchange(function_.instructions, {});
   function_.instructions.reserve(original.size() * 3 / 2 + 16);
   std::vector<Reg> replacements(function_.values.size());
   const auto replace = [&](Reg& reg) {
@@ -20,7 +20,7 @@ void Expander::run() {
   std::vector<Block> blocks;
 
   for (size_t at = 0; at < original.size(); ++at) {
-    Instruction instruction = original[at];
+    Instruction& instruction = original[at];
     for (Reg& arg : instruction.args) replace(arg);
     replace(instruction.address.base);
     replace(instruction.address.index);
@@ -116,30 +116,28 @@ Reg Expander::expand_shuffle(const Instruction& instruction) {
   return shuffle(instruction.args[0], std::span(words).first(count));
 }
 
-void Expander::append(Instruction instruction) {
-  if (Address& address = instruction.address; address.base) {
-    if (address.index && function_.is_constant(address.index))
-      address = {address.base, address.offset + function_[address.index].bits * address.scale};
-    // The frame's own offset is added to that of a local.
-    const int64_t start = function_[address.base].kind == Value::local ? function_[address.base].bits : 0;
-    if (!is_immediate(start + address.offset))
-      address.base = scalar_op(Op::add, address.base, function_.scalar(std::exchange(address.offset, 0)));
-  }
-  function_.instructions.push_back(instruction);
+void Expander::append(const Instruction& instruction) {
+  Address address = instruction.address;
+  if (address.index && function_.is_constant(address.index))
+    address = {address.base, address.offset + function_[address.index].bits * address.scale};
+  // The frame's own offset is added to that of a local.
+  const bool is_local = address.base && function_[address.base].kind == Value::local;
+  if (!is_immediate(address.offset + (is_local ? function_[address.base].bits : 0)))
+    address.base = scalar_op(Op::add, address.base, function_.scalar(std::exchange(address.offset, 0)));
+  function_.instructions.emplace_back(instruction).address = address;
 }
 
-Reg Expander::define(Instruction instruction, bool vector) {
-  instruction.result = function_.add({Value::temporary, vector});
+Reg Expander::define(const Instruction& instruction, bool vector) {
   append(instruction);
-  return instruction.result;
+  return function_.instructions.back().result = function_.temporary(vector);
 }
 
 void Expander::copy(Reg to, Reg from) {
-  append({.code = Code::copy,
-          .foldable = 1,
-          .bytes = static_cast<uint8_t>(function_.vector_bytes),
-          .result = to,
-          .args = {from}});
+  Instruction& instruction = function_.append(Code::copy);
+  instruction.foldable = 1;
+  instruction.bytes = static_cast<uint8_t>(function_.vector_bytes);
+  instruction.result = to;
+  instruction.args[0] = from;
 }
 
 Reg Expander::scalar_op(Op op, Reg a, Reg b) {

@@ -47,8 +47,9 @@ class Expander {
 
   // For the primitives to build on.
 
-  void append(Instruction instruction);
-  Reg define(Instruction instruction, bool vector = true);
+  /// These two bring the address within reach.
+  void append(const Instruction& instruction);
+  Reg define(const Instruction& instruction, bool vector = true);
   Reg op(Op op, DType type, Reg a, Reg b = {}, Reg c = {}) { return operate(op, type, a, b, c, 0); }
   Reg shift(Op op, DType type, Reg x, int places) { return operate(op, type, x, {}, {}, places); }
   Reg constant(DType type, uint64_t bits) { return function_.constant(type, bits); }

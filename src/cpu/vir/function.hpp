@@ -104,8 +104,14 @@ struct Instruction {
   int64_t immediate = 0;
 
   bool opens_block() const { return code == Code::loop || code == Code::branch; }
-  /// The registers that it reads. Some are missing.
-  std::array<Reg, 5> inputs() const { return {args[0], args[1], args[2], address.base, address.index}; }
+  template <class Visit>
+  [[gnu::always_inline]] void for_each_input(Visit visit) const {
+    if (args[0]) visit(args[0]);
+    if (args[1]) visit(args[1]);
+    if (args[2]) visit(args[2]);
+    if (address.base) visit(address.base);
+    if (address.index) visit(address.index);
+  }
 };
 
 class Function {
@@ -125,6 +131,18 @@ class Function {
   Reg add(const Value& value) {
     values.push_back(value);
     return {static_cast<int32_t>(values.size() - 1)};
+  }
+  Reg temporary(bool vector, DType type = s64) {
+    Value& value = values.emplace_back();
+    value.vector = vector;
+    value.type = type;
+    return {static_cast<int32_t>(values.size() - 1)};
+  }
+  /// Appends an instruction to be filled in where it lies, which is several times as fast as copying one there.
+  Instruction& append(Code code) {
+    Instruction& instruction = instructions.emplace_back();
+    instruction.code = code;
+    return instruction;
   }
   /// Equal values get the same register from these.
   Reg given(const Value& value);

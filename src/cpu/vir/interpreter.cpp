@@ -68,7 +68,7 @@ class Interpreter {
 
   Bits lane(Reg reg, DType type, int index) const { return reg ? lane_of(registers_[reg.id], type, index) : 0; }
 
-  /// An argument is read only when used, so the array may lack those that a call doesn't reach.
+  /// The argument array may lack those that no instruction uses.
   int64_t scalar(Reg reg) const {
     if (reg && function_[reg].kind == Value::argument) return arguments_[function_[reg].bits];
     return static_cast<int64_t>(lane(reg, s64, 0));

@@ -22,7 +22,8 @@ Liveness::Liveness(const Function& function)
     if (instruction.code == Code::copy && a && function[a].is_given()) point.operands[0] = {};
     if (point.operands[base] && function[point.operands[base]].kind == Value::local) point.operands[base] = {};
 
-    // The first of an instruction's equal operands is the one that learns of the next use.
+// The first of an instruction's equal operands is the one that learns of the next use.
+#pragma GCC unroll 6
     for (int k = 0; k <= result; ++k)
       if (const Reg reg = point.operands[k]) {
         Range& range = ranges_[reg.id];
@@ -38,6 +39,7 @@ Liveness::Liveness(const Function& function)
   }
 
   for (int at = 0; at < count; ++at) {
+#pragma GCC unroll 6
     for (Reg reg : points_[at].operands) {
       if (!reg) continue;
       Range& range = ranges_[reg.id];
@@ -74,6 +76,7 @@ Liveness::Demand Liveness::demand_of_loop(int head) {
     const Point& point = points_[at];
     std::array<int, 2> fetched = {};
     unsigned foldable = instruction.foldable;
+#pragma GCC unroll 6
     for (int k = result; k >= 0; --k) {
       const Reg reg = point.operands[k];
       if (!reg || ranges_[reg.id].begin > head) continue;

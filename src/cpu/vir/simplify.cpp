@@ -38,8 +38,8 @@ std::vector<uint8_t> find_live(const Function& function, std::vector<Usage>& usa
       next_live = at;
       if (live[at]) continue;
       live[at] = true;
-      for (Reg input : instruction.inputs())
-        if (input && usage[input.id].reads++ == 0) again |= usage[input.id].was_skipped;
+      instruction.for_each_input(
+          [&](Reg input) { again |= usage[input.id].reads++ == 0 && usage[input.id].was_skipped; });
     }
   }
   return live;
@@ -53,6 +53,7 @@ void simplify(Function& function) {
   std::vector<uint8_t> live = find_live(function, usage);
 
   int boundary = -1, barrier = -1;  // The latest edge of a block; that or the latest store.
+  int latest_load = -1;
   const auto only_use_since = [&](Reg reg, int start) {
     return reg && usage[reg.id].reads == 1 && usage[reg.id].written_at > start &&
            function[reg].kind == Value::temporary;
@@ -87,9 +88,9 @@ void simplify(Function& function) {
         continue;
       }
     }
-    if (instruction.foldable) fold_a_load(instruction);
-    for (Reg input : instruction.inputs())
-      if (input) usage[input.id].touched_at = at;
+    if (instruction.foldable && latest_load > barrier) fold_a_load(instruction);
+    if (instruction.code == Code::load) latest_load = at;
+    instruction.for_each_input([&](Reg input) { usage[input.id].touched_at = at; });
     if (result) usage[result.id].written_at = usage[result.id].touched_at = at;
     if (instruction.opens_block() || instruction.code == Code::end)
       boundary = barrier = at;

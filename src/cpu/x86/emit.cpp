@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstring>
 #include <memory>
-#include <optional>
+#include <new>
 #include <utility>
 
 #include "cpu/x86/instructions.hpp"
@@ -38,11 +38,18 @@ constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1)
 class Emitter : Xbyak::CodeGenerator {
  public:
   Emitter(const vir::Function& function, uint8_t* buffer, size_t capacity)
-      : CodeGenerator(capacity, buffer), function_(function) {}
+      : CodeGenerator(capacity, buffer), function_(function), pool_indices_(function.values.size(), -1) {
+    for (int i = 0; i < scalar_registers; ++i) scalars_[i] = Reg64(scalar_order[i]);
+    for (int i = 0; i < vector_registers; ++i) {
+      wholes_[i] = Ymm(i);
+      halves_[i] = Xmm(i);
+    }
+    links_.reserve(256);
+  }
 
   vir::MachineCode run(const vir::Allocation& allocation) {
     const auto frame = static_cast<uint32_t>(round_up(allocation.frame_bytes, 8));
-    for (int i = first_preserved; i < allocation.scalar_registers; ++i) push(Reg64(scalar_order[i]));
+    for (int i = first_preserved; i < allocation.scalar_registers; ++i) push(scalars_[i]);
     if (frame) {
       mov(rax, rsp);
       sub(rsp, frame + 8);
@@ -55,7 +62,7 @@ class Emitter : Xbyak::CodeGenerator {
     }
     if (needs_fence_) sfence();
     if (frame) mov(rsp, ptr[rsp + frame]);
-    for (int i = allocation.scalar_registers - 1; i >= first_preserved; --i) pop(Reg64(scalar_order[i]));
+    for (int i = allocation.scalar_registers - 1; i >= first_preserved; --i) pop(scalars_[i]);
     vzeroupper();
     ret();
     return with_constants();
@@ -67,13 +74,13 @@ class Emitter : Xbyak::CodeGenerator {
   };
   /// A reference to a constant, whose distance is known once all the code is.
   struct Link {
-    size_t displacement_at, instruction_end;
+    int instruction_end;
     int constant;
   };
 
-  static Reg64 scalar(Place place) { return Reg64(scalar_order[place.number]); }
-  static Ymm whole(Place place) { return Ymm(place.number); }
-  static Xmm half(Place place) { return Xmm(place.number); }
+  const Reg64& scalar(Place place) const { return scalars_[place.number]; }
+  const Ymm& whole(Place place) const { return wholes_[place.number]; }
+  const Xmm& half(Place place) const { return halves_[place.number]; }
 
   Xbyak::Address memory(Place place, const Xbyak::AddressFrame& size) {
     switch (place.kind) {
@@ -82,35 +89,39 @@ class Emitter : Xbyak::CodeGenerator {
       default: break;
     }
     const Xbyak::RegExp start = (place.number < 0 ? rsp : scalar(place)) + static_cast<size_t>(place.offset);
-    return size[place.index < 0 ? start : start + Reg64(scalar_order[place.index]) * place.scale];
+    return size[place.index < 0 ? start : start + scalars_[place.index] * place.scale];
   }
   Xbyak::Address memory(Place place) { return memory(place, ptr); }
 
   // An operand that may be a register or memory. It lasts until the next is asked for.
-  const Operand& either(Place place, const Xbyak::Reg& reg, const Xbyak::AddressFrame& size) {
-    if (place.is_reg()) return register_operand_ = reg;
-    return memory_operand_.emplace(memory(place, size));
+  const Operand& keep(Place place, const Xbyak::AddressFrame& size) {
+    return *new (&kept_) Xbyak::Address(memory(place, size));
   }
-  const Operand& any_whole(Place place) { return either(place, Ymm(place.number & 15), yword); }
-  const Operand& any_half(Place place) { return either(place, Xmm(place.number & 15), ptr); }
-  const Operand& any_scalar(Place place) { return either(place, place.is_reg() ? scalar(place) : rax, qword); }
+  const Operand& any_whole(Place place) { return place.is_reg() ? whole(place) : keep(place, yword); }
+  const Operand& any_half(Place place) { return place.is_reg() ? half(place) : keep(place, ptr); }
+  const Operand& any_scalar(Place place) { return place.is_reg() ? scalar(place) : keep(place, qword); }
 
-  /// The displacement ends its instruction, or is followed by one byte of immediate.
   void link_constant() {
-    const size_t end = getSize();
-    const bool is_last = std::memcmp(getCode() + end - 4, &placeholder, 4) == 0;
     const int id = std::exchange(pending_constant_, -1);
-    const auto known = std::ranges::find(constants_, id);
-    links_.push_back({end - (is_last ? 4 : 5), end, static_cast<int>(known - constants_.begin())});
-    if (known == constants_.end()) constants_.push_back(id);
+    if (pool_indices_[id] < 0) {
+      pool_indices_[id] = static_cast<int>(constants_.size());
+      constants_.push_back(id);
+    }
+    links_.push_back({static_cast<int>(getSize()), pool_indices_[id]});
   }
 
   vir::MachineCode with_constants() {
     const size_t pool = round_up(getSize(), vir::MachineCode::alignment);
-    for (const Link& link : links_)
-      rewrite(link.displacement_at, pool + size_t{vector_bytes} * link.constant - link.instruction_end, 4);
+
     vir::MachineCode code = {std::vector<uint8_t>(pool + constants_.size() * vector_bytes), getSize()};
     std::memcpy(code.bytes.data(), getCode(), getSize());
+    for (const Link& link : links_) {
+      // The displacement ends its instruction, or is followed by one byte of immediate.
+      uint8_t* field = &code.bytes[link.instruction_end - 4];
+      if (std::memcmp(field, &placeholder, 4) != 0) --field;
+      const int32_t distance = static_cast<int>(pool) + vector_bytes * link.constant - link.instruction_end;
+      std::memcpy(field, &distance, 4);
+    }
     for (size_t i = 0; i < constants_.size(); ++i)
       std::memcpy(&code.bytes[pool + i * vector_bytes], function_.bytes_of({constants_[i]}).data(), vector_bytes);
     return code;
@@ -318,12 +329,15 @@ class Emitter : Xbyak::CodeGenerator {
 
   const vir::Function& function_;
   std::vector<std::unique_ptr<Block>> blocks_;
-  std::vector<int> constants_;  // Virtual registers, in the pool's order.
+  std::vector<int> constants_;     // Virtual registers, in the pool's order.
+  std::vector<int> pool_indices_;  // By virtual register.
   std::vector<Link> links_;
   int pending_constant_ = -1;
   bool needs_fence_ = false;
-  Xbyak::Reg register_operand_;
-  std::optional<Xbyak::Address> memory_operand_;
+  std::array<Reg64, scalar_registers> scalars_;
+  std::array<Ymm, vector_registers> wholes_;
+  std::array<Xmm, vector_registers> halves_;
+  Xbyak::Address kept_ = ptr[rax];
 };
 
 }  // namespace

@@ -20,37 +20,50 @@ class Avx2Expander final : public Expander {
   using Expander::Expander;
 
  private:
-  static Instruction native(Opcode opcode, std::array<Reg, 3> args, uint8_t foldable, int bytes, int immediate = 0) {
-    return {.code = Code::native,
-            .opcode = static_cast<uint8_t>(opcode),
-            .foldable = foldable,
-            .bytes = static_cast<uint8_t>(bytes),
-            .args = args,
-            .immediate = immediate};
+  Reg native(Opcode opcode, Reg a, Reg b, uint8_t foldable, int bytes, int immediate = 0) {
+    Instruction& instruction = function_.append(Code::native);
+    instruction.opcode = static_cast<uint8_t>(opcode);
+    instruction.foldable = foldable;
+    instruction.bytes = static_cast<uint8_t>(bytes);
+    instruction.args[0] = a;
+    instruction.args[1] = b;
+    instruction.immediate = immediate;
+    return instruction.result = function_.temporary(opcode != to_scalar);
   }
-  Reg unary(Opcode opcode, Reg x, int immediate = 0) {
-    return define(native(opcode, {x}, first, vector_bytes, immediate));
-  }
-  Reg in_registers(Opcode opcode, Reg x, int immediate = 0) { return define(native(opcode, {x}, 0, 0, immediate)); }
-  Reg widening(Opcode opcode, Reg x, int bytes = half) { return define(native(opcode, {x}, first, bytes)); }
+  Instruction& latest() { return function_.instructions.back(); }
+
+  Reg unary(Opcode opcode, Reg x, int immediate = 0) { return native(opcode, x, {}, first, vector_bytes, immediate); }
+  Reg in_registers(Opcode opcode, Reg x, int immediate = 0) { return native(opcode, x, {}, 0, 0, immediate); }
+  Reg widening(Opcode opcode, Reg x, int bytes = half) { return native(opcode, x, {}, first, bytes); }
   Reg binary(Opcode opcode, Reg a, Reg b, int immediate = 0) {
-    return define(native(opcode, {a, b}, second, vector_bytes, immediate));
+    return native(opcode, a, b, second, vector_bytes, immediate);
   }
   Reg commutative(Opcode opcode, Reg a, Reg b, int immediate = 0) {
-    return define(native(opcode, {a, b}, either, vector_bytes, immediate));
+    return native(opcode, a, b, either, vector_bytes, immediate);
+  }
+  Reg ternary(Opcode opcode, Reg a, Reg b, Reg c, uint8_t foldable) {
+    native(opcode, a, b, foldable, vector_bytes);
+    latest().args[2] = c;
+    return latest().result;
+  }
+  static Instruction access(Opcode opcode, Reg a, Address address, int bytes, int immediate) {
+    return {.code = Code::native,
+            .opcode = static_cast<uint8_t>(opcode),
+            .bytes = static_cast<uint8_t>(bytes),
+            .args = {a},
+            .address = address,
+            .immediate = immediate};
   }
   /// An instruction whose last argument is in memory.
   Reg from_memory(Opcode opcode, Reg a, Address address, int bytes, int immediate = 0) {
-    Instruction instruction = native(opcode, {a}, 0, bytes, immediate);
-    instruction.folded = a ? 1 : 0;
-    instruction.address = address;
-    return define(instruction);
+    define(access(opcode, a, address, bytes, immediate));
+    latest().folded = a ? 1 : 0;
+    return latest().result;
   }
+
   Reg high_half(Reg x) { return in_registers(vextractf128, x, 1); }
-  Reg join_halves(Reg low, Reg high) { return define(native(vinsertf128, {low, high}, second, half, 1)); }
-  Reg blend(Reg mask, Reg if_true, Reg if_false) {
-    return define(native(vblendvps, {if_false, if_true, mask}, second, vector_bytes));
-  }
+  Reg join_halves(Reg low, Reg high) { return native(vinsertf128, low, high, second, half, 1); }
+  Reg blend(Reg mask, Reg if_true, Reg if_false) { return ternary(vblendvps, if_false, if_true, mask, second); }
   Reg invert(Reg x) { return commutative(vpxor, x, constant(s32, UINT32_MAX)); }
   Reg low_words(Reg x) { return binary(vshufps, x, high_half(x), 0b10'00'10'00); }
 
@@ -58,7 +71,7 @@ class Avx2Expander final : public Expander {
 
   void constrain_scalar(Instruction& instruction) const override {
     if (instruction.op == Op::div || instruction.op == Op::rem) return;
-    instruction.foldable = either;
+    instruction.foldable = instruction.args[1] ? either : first;
     instruction.destructive = instruction.args[1] && instruction.op != Op::add;
   }
 
@@ -91,10 +104,8 @@ class Avx2Expander final : public Expander {
   }
 
   void store_piece(Address address, Reg packed, int size, int index) {
-    Instruction instruction = native(extract, {packed}, 0, size, index);
-    if (index == 0 && size >= 4) instruction.code = Code::store;
-    instruction.address = address;
-    append(instruction);
+    append(access(extract, packed, address, size, index));
+    if (index == 0 && size >= 4) latest().code = Code::store;
   }
 
   void store_elements(std::span<const Address> addresses, Reg packed, int size) override {
@@ -166,9 +177,7 @@ class Avx2Expander final : public Expander {
     }
   }
 
-  Reg first_lane(DType type, Reg vector) override {
-    return define(native(to_scalar, {vector}, 0, lane_bytes(type)), false);
-  }
+  Reg first_lane(DType type, Reg vector) override { return native(to_scalar, vector, {}, 0, lane_bytes(type)); }
 
   Reg splat(DType type, Reg scalar) override {
     return widening(lane_bytes(type) == 8 ? vbroadcastsd : vbroadcastss, in_registers(from_scalar, scalar),
@@ -261,12 +270,11 @@ class Avx2Expander final : public Expander {
       case Op::floor: return unary(round, a, exact | 1);
       case Op::ceil: return unary(round, a, exact | 2);
       case Op::trunc: return unary(round, a, exact | 3);
-      case Op::fma: {
-        Instruction instruction = native(wide ? fma_f64 : fma_f32, {a, b, c}, any, vector_bytes);
-        instruction.op = op;
-        instruction.destructive = true;
-        return define(instruction);
-      }
+      case Op::fma:
+        ternary(wide ? fma_f64 : fma_f32, a, b, c, any);
+        latest().op = op;
+        latest().destructive = true;
+        return latest().result;
       default: unsupported("operation {} is not defined on floats", static_cast<int>(op));
     }
   }
