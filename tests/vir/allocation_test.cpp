@@ -84,6 +84,16 @@ TEST_F(Allocation, LoadsFoldAndDeadCodeGoes) {
   EXPECT_EQ(hot_loop().instructions, 3);
 }
 
+TEST_F(Allocation, TransposeTakesTwoRoundsOfShuffles) {
+  b.loop(b.argument(2), [&] {
+    std::vector<Address> rows(lanes);
+    for (int i = 0; i < lanes; ++i) rows[i] = {b.argument(0), int64_t{1000} * i};
+    for (Reg column : b.load_transposed(f32, rows, lanes)) b.store(f32, {b.argument(1)}, column, lanes);
+  });
+  // For each vector: two loads of a half, two shuffles and a store.
+  EXPECT_EQ(hot_loop().instructions, 5 * lanes + 1);
+}
+
 TEST_F(Allocation, IdleValuesAreSpilledOutsideTheLoop) {
   std::vector<Reg> idle(machine().vector_registers), busy(machine().vector_registers - 1);
   for (Reg& value : idle) value = b.broadcast(f32, {b.argument(0)});
