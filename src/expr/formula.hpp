@@ -22,13 +22,29 @@ enum class Op : uint8_t {
   position,  // The offset that a load of operand `bits` would use: an index, for an operand with no memory.
 
   // Integers wrap. Integer div and rem truncate, and give 0 for a divisor of 0.
-  add, sub, mul, div, rem,
-  fma,       // a * b + c; floats round once where the target can.
-  min, max,  // a < b ? a : b and a > b ? a : b, so b if either is NaN.
-  sqrt, floor, ceil, round, trunc,  // `round` takes halves to even.
-  bit_and, bit_or, bit_xor,         // On any type, floats too.
-  shift_left, shift_right, shift_right_signed,  // By `bits` places.
-  equal, not_equal, less, less_equal,           // With a NaN, only not_equal is true.
+  add,
+  sub,
+  mul,
+  div,
+  rem,
+  fma,  // a * b + c; floats round once where the target can.
+  min,
+  max,  // a < b ? a : b and a > b ? a : b, so b if either is NaN.
+  sqrt,
+  floor,
+  ceil,
+  round,
+  trunc,  // `round` takes halves to even.
+  bit_and,
+  bit_or,
+  bit_xor,  // On any type, floats too.
+  shift_left,
+  shift_right,
+  shift_right_signed,  // By `bits` places.
+  equal,
+  not_equal,
+  less,
+  less_equal,  // With a NaN, only not_equal is true.
   select,
   convert,  // Floats truncate to integers; NaN and values out of range give the lowest integer.
   bitcast,
@@ -43,7 +59,6 @@ enum class Reducer : uint8_t {
   max,       // NaN if any element is.
   min,       // Likewise.
   fast_max,  // May skip NaNs, for formulas in which they spread anyway.
-  first,     // The element at index 0.
   spread,    // The sum of squared distances from the mean.
 };
 
@@ -171,7 +186,7 @@ Expr convert(Expr x, DType type);
 Expr bitcast(Expr x, DType type);
 
 Expr reduce(Reducer reducer, Expr x);
-/// What a reduction starts from, and how it takes in one more element. Not for `first` and `spread`.
+/// What a reduction starts from, and how it takes in one more element. Not for `spread`.
 Expr identity(Reducer reducer, Formula& formula, DType type);
 Expr combine(Reducer reducer, Expr state, Expr x);
 

@@ -1,0 +1,292 @@
+#include <cstdio>
+#include <kiln/program.hpp>
+
+#include "api/workspaces.hpp"
+#include "base/cache.hpp"
+#include "base/executor.hpp"
+#include "base/float_mode.hpp"
+#include "base/settings.hpp"
+#include "cpu/target.hpp"
+#include "graph/constants.hpp"
+#include "graph/fusion.hpp"
+#include "graph/lowering.hpp"
+#include "graph/patterns.hpp"
+#include "graph/plan.hpp"
+
+namespace kiln {
+namespace {
+
+constexpr size_t plan_cache_bytes = 256 << 20;
+
+/// The addresses that a tensor's elements lie between.
+struct Extent {
+  intptr_t first, end;
+
+  explicit Extent(const View& view) : first(reinterpret_cast<intptr_t>(view.data)), end(first + size_of(view.dtype)) {
+    for (int axis = 0; axis < view.shape.size(); ++axis) {
+      if (view.shape[axis] <= 0) {
+        end = first;
+        return;
+      }
+      (view.strides[axis] < 0 ? first : end) += view.strides[axis] * (view.shape[axis] - 1) * size_of(view.dtype);
+    }
+  }
+  bool overlaps(const Extent& other) const { return std::max(first, other.first) < std::min(end, other.end); }
+};
+
+/// Ordered by how much care they need.
+enum class Aliasing : uint8_t { none, same_elements, any };
+
+Aliasing aliasing_of(Views inputs, Views outputs) {
+  Aliasing worst = Aliasing::none;
+  for (const View& output : outputs) {
+    const Extent written(output);
+    for (const View& input : inputs) {
+      if (!written.overlaps(Extent(input))) continue;
+      const bool same = input.data == output.data && input.dtype == output.dtype && input.shape == output.shape &&
+                        input.strides == output.strides;
+      worst = std::max(worst, same ? Aliasing::same_elements : Aliasing::any);
+    }
+  }
+  return worst;
+}
+
+/// Whether the schedule is one map that reads inputs of the output's shape only where it writes.
+bool is_safe_in_place(const ops::Schedule& schedule, Views inputs, Views outputs) {
+  if (schedule.steps.size() != 1 || outputs.size() != 1) return false;
+  const ops::Step& step = schedule.steps[0];
+  const auto in_step = [&](const ops::Access& input) {
+    if (input.buffer == ops::Access::no_buffer || schedule.buffers[input.buffer].kind != ops::Buffer::Kind::input)
+      return true;
+    return inputs[schedule.buffers[input.buffer].port].shape != outputs[0].shape ||
+           (input.offset == 0 && input.strides == step.outputs[0].strides);
+  };
+  return step.as<ops::Loops>() && !step.formula.has(expr::Op::load_at) && std::ranges::all_of(step.inputs, in_step);
+}
+
+void check_view(std::string_view role, const Port& port, const View& view, Device device) {
+  require(view.device == device, "{} '{}' is on {}, expected {}", role, port.name, view.device.name(), device.name());
+  require(view.dtype == port.dtype && std::ranges::equal(view.shape, port.shape, may_equal),
+          "{} '{}' is {} {}, expected {} {}", role, port.name, view.dtype, view.shape, port.dtype, port.shape);
+  require(view.strides.size() == view.shape.size(), "{} '{}' has {} strides for the shape {}", role, port.name,
+          view.strides.size(), view.shape);
+  element_count(view.shape);
+}
+
+void check_addresses(std::string_view role, const std::vector<Port>& ports, Views views) {
+  for (size_t i = 0; i < views.size(); ++i) {
+    const auto address = reinterpret_cast<uintptr_t>(views[i].data);
+    if (address != 0 && (address & (size_of(views[i].dtype) - 1)) == 0) [[likely]]
+      continue;
+    require(element_count(views[i].shape) == 0, "{} '{}' has {}", role, ports[i].name,
+            address ? "data that is not aligned to its element size" : "no data");
+  }
+}
+
+std::vector<Port> ports_of(const ops::Network& network, const std::vector<ops::Network::Port>& ports) {
+  std::vector<Port> result;
+  for (const auto& [name, node] : ports)
+    result.push_back({name, network.nodes[node].type.dtype, network.nodes[node].type.shape});
+  return result;
+}
+
+void log_steps(const std::vector<StepInfo>& steps) {
+  for (const StepInfo& step : steps)
+    std::fputs(text("kiln: {:9.3f} ms  {:9} {}  {}  [{}]\n", step.seconds * 1e3, step.nest, step.operators,
+                    step.problem, step.plan)
+                   .c_str(),
+               stderr);
+}
+
+}  // namespace
+
+class Program::Impl {
+ public:
+  /// A plan, and the layouts that it gives the outputs.
+  struct Planned {
+    std::vector<View> outputs;
+    graph::Plan plan;
+    size_t bytes() const { return plan.bytes(); }
+  };
+
+  Impl(const std::shared_ptr<ops::Network>& network, Device device, const CompileOptions& options)
+      : inputs(ports_of(*network, network->inputs)),
+        outputs(ports_of(*network, network->outputs)),
+        device_(device),
+        options_(options),
+        target_(cpu::make_target(options)),
+        network_(prepared(network)),
+        lowerer_(network_) {}
+
+  /// With no `given` outputs, the plan chooses their layouts.
+  std::shared_ptr<const Planned> plan_for(Views views, const Views* given, const RunOptions& run_options) const {
+    require(views.size() == inputs.size(), "given {} inputs, expected {}", views.size(), inputs.size());
+    const int threads = thread_count(run_options);
+    Key key;
+    key << threads;
+    for (size_t i = 0; i < views.size(); ++i) {
+      add_to_key(key, views[i]);
+      if (lowerer_.needs_elements(static_cast<int>(i))) add_elements_to_key(key, i, views[i]);
+    }
+    Aliasing aliasing = Aliasing::none;
+    if (given) {
+      require(given->size() == outputs.size(), "given {} outputs, expected {}", given->size(), outputs.size());
+      for (const View& view : *given) add_to_key(key, view);
+      key << static_cast<int64_t>(aliasing = aliasing_of(views, *given));
+    }
+    return plans_.get(key, [&] { return make_plan(views, given, aliasing, threads); });
+  }
+
+  void run(const graph::Plan& plan, Views input_views, Views output_views, const RunOptions& run_options) const {
+    check_addresses("input", inputs, input_views);
+    check_addresses("output", outputs, output_views);
+    const Workspaces::Loan workspace(workspaces_, plan.workspace_bytes());
+    std::vector<StepInfo> logged;
+    std::vector<StepInfo>* profile = run_options.profile ? run_options.profile : verbose_ ? &logged : nullptr;
+    plan.run(input_views, output_views, workspace.data(), executor_of(run_options), profile);
+    if (verbose_) log_steps(*profile);
+  }
+
+  const std::vector<Port> inputs, outputs;
+
+ private:
+  static Executor& executor_of(const RunOptions& options) {
+    return options.executor ? *options.executor : default_executor();
+  }
+
+  int thread_count(const RunOptions& run_options) const {
+    int threads = options_.threads;
+    if (threads == 0 || run_options.executor)
+      threads = std::min(threads ? threads : max_workers, executor_of(run_options).concurrency());
+    return std::clamp(threads, 1, max_workers);
+  }
+
+  std::shared_ptr<const ops::Network> prepared(const std::shared_ptr<ops::Network>& network) const {
+    graph::prepare_constants(*network, *target_, thread_count({}));
+    return network;
+  }
+
+  static void add_to_key(Key& key, const View& view) {
+    key << (static_cast<int64_t>(view.dtype) | static_cast<int64_t>(view.device.kind) << 8 |
+            int64_t{view.device.index} << 16)
+        << view.shape << view.strides;
+  }
+
+  void add_elements_to_key(Key& key, size_t port, const View& view) const {
+    check_view("input", inputs[port], view, device_);
+    const Tensor elements = Tensor::copy_of(view);
+    for (int64_t i = 0; i < elements.size(); ++i) {
+      int64_t word = 0;
+      std::memcpy(&word, static_cast<const std::byte*>(elements.data()) + i * size_of(view.dtype), size_of(view.dtype));
+      key << word;
+    }
+  }
+
+  View allocated_layout(Views views, const ops::TensorType& type) const {
+    const int rank = type.shape.size();
+    const bool channels_last = options_.keep_channels_last && rank >= 3 && !views.empty() &&
+                               views[0].shape.size() == rank && views[0].shape[1] > 1 && views[0].strides[1] == 1 &&
+                               element_count(subrange(views[0].shape, 2, rank)) > 1;
+    return {nullptr, type.dtype, type.shape,
+            dense_strides(type.shape, channels_last ? channels_last_order(rank) : identity_order(rank)), device_};
+  }
+
+  void check_output(int port, const View& view, const Dims& shape) const {
+    check_view("output", {outputs[port].name, outputs[port].dtype, shape}, view, device_);
+    for (int axis = 0; axis < shape.size() && element_count(shape) > 0; ++axis)
+      require(shape[axis] == 1 || view.strides[axis] != 0,
+              "output '{}' has stride 0 on axis {}, so its elements overlap", outputs[port].name, axis);
+  }
+
+  std::shared_ptr<const Planned> make_plan(Views views, const Views* given, Aliasing aliasing, int threads) const {
+    for (size_t i = 0; i < views.size(); ++i) check_view("input", inputs[i], views[i], device_);
+    const FloatMode mode(false);
+    // Outputs that overlap inputs are computed elsewhere, and copied once nothing reads the inputs any more.
+    const bool staged = aliasing == Aliasing::any;
+    std::vector<View> layouts(outputs.size());
+    std::vector<std::pair<ops::Field, ops::Access>> last_copies;
+    ops::Schedule schedule = lowerer_.lower(views, [&](ops::Schedule& schedule, int port, const ops::TensorType& type) {
+      if (given) check_output(port, (*given)[port], type.shape);
+      const View& layout = layouts[port] = given ? (*given)[port] : allocated_layout(views, type);
+      const ops::Access output = schedule.add_buffer({.kind = ops::Buffer::Kind::output, .port = port}, type.dtype,
+                                                     broadcast_strides(type.shape, layout.strides, type.shape));
+      if (!staged) return output;
+      const ops::Access stage = schedule.temporary(type.dtype, type.shape, memory_order(type.shape, layout.strides));
+      last_copies.emplace_back(ops::Field::load(stage, type.shape), output);
+      return stage;
+    });
+    if (aliasing == Aliasing::same_elements && !is_safe_in_place(schedule, views, *given))
+      return make_plan(views, given, Aliasing::any, threads);
+    for (const auto& [stage, output] : last_copies) schedule.buffers[stage.operands[0].buffer].is_kept = true;
+    graph::fuse_steps(schedule, *target_);
+    for (const auto& [stage, output] : last_copies) schedule.store_into(stage, output);
+    return std::make_shared<const Planned>(
+        Planned{std::move(layouts), {std::move(schedule), *target_, threads, network_.get()}});
+  }
+
+  const Device device_;
+  const CompileOptions options_;
+  const bool verbose_ = settings().verbose;
+  const std::unique_ptr<const graph::Target> target_;
+  const std::shared_ptr<const ops::Network> network_;
+  const graph::Lowerer lowerer_;
+  mutable Cache<Planned> plans_{plan_cache_bytes};
+  mutable Workspaces workspaces_;
+};
+
+const std::vector<Port>& Program::inputs() const { return impl_->inputs; }
+const std::vector<Port>& Program::outputs() const { return impl_->outputs; }
+
+void Program::run(Views inputs, Views outputs, const RunOptions& options) const {
+  impl_->run(impl_->plan_for(inputs, &outputs, options)->plan, inputs, outputs, options);
+}
+
+std::vector<Tensor> Program::run_with(Views inputs, const RunOptions& options) const {
+  const auto planned = impl_->plan_for(inputs, nullptr, options);
+  std::vector<View> views = planned->outputs;
+  std::vector<Tensor> tensors;
+  tensors.reserve(views.size());
+  for (View& view : views) {
+    const Tensor memory(view.dtype, view.shape, view.device);
+    view.data = memory.data();
+    tensors.emplace_back(view, memory.owner());
+  }
+  impl_->run(planned->plan, inputs, views, options);
+  return tensors;
+}
+
+std::vector<Dims> Program::output_shapes(Views inputs) const {
+  const auto planned = impl_->plan_for(inputs, nullptr, {});
+  std::vector<Dims> shapes;
+  for (const View& view : planned->outputs) shapes.push_back(view.shape);
+  return shapes;
+}
+
+std::vector<StepInfo> Program::explain(Views inputs, const RunOptions& options) const {
+  return impl_->plan_for(inputs, nullptr, options)->plan.explain();
+}
+
+namespace {
+
+Program compile_network(ops::Network& source, bool consume, Device device, const CompileOptions& options) {
+  if (device != Device::cpu())
+    unsupported("compile: the device is '{}', but this build of Kiln has only 'cpu'", device.name());
+  require(!source.outputs.empty(), "compile: the graph has no outputs");
+  require(options.threads >= 0, "compile: threads is {}, expected 0 or more", options.threads);
+  const FloatMode mode(false);
+  const std::shared_ptr<ops::Network> network = graph::rewrite_patterns(source);
+  if (consume) source = {};
+  return Program(std::make_shared<const Program::Impl>(network, device, options));
+}
+
+}  // namespace
+
+Program compile(const Graph& graph, Device device, const CompileOptions& options) {
+  return compile_network(*graph.network(), false, device, options);
+}
+
+Program compile(Graph&& graph, Device device, const CompileOptions& options) {
+  return compile_network(*graph.network(), true, device, options);
+}
+
+}  // namespace kiln

@@ -1,0 +1,50 @@
+#include "base/memory.hpp"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+
+#include "base/errors.hpp"
+#include "base/shapes.hpp"
+
+namespace kiln {
+namespace {
+
+constexpr int64_t page = 4096, huge_page = 2 << 20;
+
+struct Block {
+  std::byte* start;
+  int64_t bytes;
+
+  void operator()(const void*) const { std::free(start); }
+
+  void advise(int advice) const {
+    const auto address = reinterpret_cast<intptr_t>(start);
+    const int64_t first = round_up(address, page) - address, end = (address + bytes) / page * page - address;
+    if (end > first) madvise(start + first, end - first, advice);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<std::byte> allocate(int64_t bytes) {
+  // Aligned by hand: glibc reuses large freed blocks for malloc, but poorly for aligned_alloc.
+  const int64_t alignment = bytes >= huge_page ? huge_page : cache_line;
+  auto* start = static_cast<std::byte*>(std::malloc(bytes + alignment));
+  if (!start) fail(Error::Kind::out_of_memory, "out of memory: {} bytes could not be allocated", bytes);
+  const auto address = reinterpret_cast<intptr_t>(start);
+  std::byte* aligned = start + (round_up(address, alignment) - address);
+  if (bytes >= huge_page) Block{aligned, bytes}.advise(MADV_HUGEPAGE);
+  return {aligned, Block{start, bytes + alignment}};
+}
+
+bool is_sole_owner(const Tensor& tensor) {
+  return tensor.owner().use_count() == 1 && std::get_deleter<Block>(tensor.owner()) != nullptr;
+}
+
+void discard(Tensor& tensor) {
+  if (is_sole_owner(tensor)) std::get_deleter<Block>(tensor.owner())->advise(MADV_DONTNEED);
+  tensor = {};
+}
+
+}  // namespace kiln

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <kiln/tensor.hpp>
+#include <memory>
+
+namespace kiln {
+
+inline constexpr int64_t cache_line = 64;
+
+/// Host memory, aligned to a cache line, on huge pages where it is large enough.
+std::shared_ptr<std::byte> allocate(int64_t bytes);
+
+/// Whether the tensor's memory came from `allocate` and nothing else refers to it.
+bool is_sole_owner(const Tensor& tensor);
+
+/// Drops a tensor. If that frees its memory, the pages go back to the system at once, which malloc may not do.
+void discard(Tensor& tensor);
+
+}  // namespace kiln

@@ -1,0 +1,372 @@
+#include "cpu/kernels/contraction.hpp"
+
+#include <cstring>
+
+#include "base/errors.hpp"
+#include "cpu/kernels/product.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+using Taps = ProductLayout::Taps;
+using Operand = TileKernelSpec::Operand;
+
+/// A contraction in the terms of a product. Strides are over the step's extents, in bytes, and the operands are
+/// numbered as TileKernelSpec has them.
+struct Problem {
+  ProductLayout layout;
+  std::vector<Dims> strides;
+  std::vector<int64_t> group_steps;
+  std::vector<int64_t> tap_offsets;
+  int column_axis = 0;
+  int64_t depth = 0, groups = 1;
+
+  // What `merge_rows` finds.
+  int64_t rows = 1, columns = 1;
+  Dims outer_extents;
+  std::vector<Dims> outer_steps;
+};
+
+Dims in_bytes(Dims strides, DType dtype) {
+  for (int64_t& stride : strides) stride *= size_of(dtype);
+  return strides;
+}
+
+/// Makes rows of as many inner axes as continue one another in every operand. The others become an outer loop.
+void merge_rows(Problem& problem, const ops::Step& step) {
+  const Dims& extents = step.extents;
+  problem.columns = extents[problem.column_axis] / problem.groups;
+  problem.strides.resize(Operand::first_stream, Dims::filled(extents.size(), 0));
+  problem.group_steps.resize(Operand::first_stream);
+  for (const ops::Access& operand : stream_operands(step)) {
+    problem.strides.push_back(in_bytes(operand.strides, operand.dtype));
+    problem.group_steps.push_back(problem.strides.back()[problem.column_axis] * problem.columns);
+  }
+
+  AxisSet merged = 1U << problem.column_axis;
+  int row_axis = -1;
+  for (int axis = extents.size() - 1; axis >= 0; --axis) {
+    if (axis == problem.column_axis) continue;
+    if (extents[axis] > 1) {
+      const auto continues = [&](const Dims& strides) {
+        return row_axis < 0 || strides[axis] == strides[row_axis] * problem.rows;
+      };
+      if (problem.strides[Operand::b][axis] != 0 || !std::ranges::all_of(problem.strides, continues)) break;
+      if (row_axis < 0) row_axis = axis;
+    }
+    problem.rows *= extents[axis];
+    merged |= 1U << axis;
+  }
+  problem.layout.a_row_stride = row_axis < 0 ? 0 : problem.strides[Operand::a][row_axis] / float_bytes;
+  problem.layout.epilogue = Epilogue::of(step, row_axis, problem.column_axis);
+  problem.outer_extents = without(extents, merged);
+  for (const Dims& strides : problem.strides) problem.outer_steps.push_back(without(strides, merged));
+}
+
+void use_panels(Problem& problem) {
+  const int lanes = machine().lanes();
+  problem.layout.b_depth_stride = lanes;
+  problem.layout.b_tap_stride = problem.depth * lanes;
+  problem.layout.b_vector_stride = problem.layout.tap_count * problem.depth * lanes;
+  problem.layout.b_padded = true;
+}
+
+Problem matmul_problem(const ops::Step& step) {
+  const ops::Source &a = step.sources[0], &b = step.sources[1];
+  const int last = step.extents.size() - 1;
+  Problem problem{.column_axis = last, .depth = a.shape[last]};
+  problem.layout.a_depth_stride = a.strides[last];
+  problem.layout.b_depth_stride = b.strides[last - 1];
+  problem.layout.b_vector_stride = machine().lanes();
+  if (b.packed) use_panels(problem);
+  problem.strides = {in_bytes(a.strides, f32), in_bytes(replaced(b.strides, 3U << (last - 1), 0), f32)};
+  merge_rows(problem, step);
+  return problem;
+}
+
+Problem convolution_problem(const ops::Step& step) {
+  const auto& [geometry, groups] = *step.as<ops::Convolution>();
+  const ops::Source& x = step.sources[0];
+  Problem problem{.column_axis = 1, .depth = x.shape[1] / groups, .groups = groups};
+  ProductLayout& layout = problem.layout;
+  layout.a_depth_stride = x.shape[1] > 1 ? x.strides[1] : 1;
+  Dims kernel = geometry.kernel, pixel_steps = Dims::filled(x.shape.size(), 0);
+  if (lists_taps(step)) {
+    layout.taps = Taps::lists;
+  } else {
+    Dims tap_steps;
+    pixel_steps[0] = x.strides[0] * float_bytes;
+    for (int axis = 0; axis < kernel.size(); ++axis) {
+      pixel_steps[axis + 2] = x.strides[axis + 2] * geometry.strides[axis] * float_bytes;
+      tap_steps.push_back(x.strides[axis + 2] * geometry.dilations[axis] * float_bytes);
+    }
+    // Where a row of taps continues the channels, it is more depth.
+    if (problem.depth == 1) layout.a_depth_stride = tap_steps.back() / float_bytes;
+    if (tap_steps.back() == problem.depth * layout.a_depth_stride * float_bytes)
+      problem.depth *= std::exchange(kernel.back(), 1);
+    Dims tap = Dims::filled(kernel.size(), 0);
+    do problem.tap_offsets.push_back(offset_of(tap, tap_steps));
+    while (next_index(tap, kernel));
+    if (problem.tap_offsets.size() > 1) layout.taps = Taps::offsets;
+  }
+  layout.tap_count = element_count(kernel);
+  use_panels(problem);
+  problem.strides = {pixel_steps};
+  problem.group_steps = {x.shape[1] / groups * x.strides[1] * float_bytes,
+                         ceil_div(step.extents[1] / groups, machine().lanes()) * layout.b_vector_stride * float_bytes};
+  merge_rows(problem, step);
+  return problem;
+}
+
+/// The epilogue with the sums of earlier blocks of the depth, a new first stream, added to the nest's result.
+Epilogue continuing(const Epilogue& epilogue, const Stream& earlier) {
+  Epilogue result{{}, epilogue.streams};
+  result.streams.insert(result.streams.begin(), earlier);
+  expr::Formula& formula = result.formula;
+  formula.results = {formula
+                         .import(epilogue.formula,
+                                 [&](int, expr::Node node) {
+                                   if (node.op != expr::Op::load) return formula.add(node);
+                                   if (node.bits == 0) return formula.add(node) + formula.load(1, f32);
+                                   ++node.bits;
+                                   return formula.add(node);
+                                 })[0]
+                         .id};
+  return result;
+}
+
+class Contraction final : public TaskRoutine {
+ public:
+  Contraction(const ops::Step& step, int threads)
+      : step_(step),
+        problem_(step.as<ops::Matmul>() ? matmul_problem(step) : convolution_problem(step)),
+        lists_(problem_.layout.taps == Taps::lists),
+        tiling_(Tiling::choose(problem_.rows, problem_.columns, lists_)),
+        outer_count_(element_count(problem_.outer_extents)) {
+    choose_depth_blocks();
+    choose_tasks(threads);
+    make_products();
+    if (lists_) {
+      list_at_ = reserve_scratch(most_rows() * problem_.layout.tap_count * int64_t{sizeof(Pointer)});
+      zeros_at_ = reserve_scratch(step.sources[0].shape[1] * float_bytes);
+    }
+    works_in_place = true;
+  }
+
+  void run_task(int64_t task, const Pointer* operands, Pointer scratch) const override {
+    const int64_t inner_parts = row_parts_ * column_parts_, part = task % inner_parts;
+    const int64_t row_part = columns_outside_ ? part % row_parts_ : part / column_parts_;
+    const int64_t column_part = columns_outside_ ? part / row_parts_ : part % column_parts_;
+    Product::Block block{part_of(tiling_.row_tiles(), row_parts_, row_part),
+                         part_of(tiling_.column_tiles(), column_parts_, column_part)};
+    const Range outer = part_of(outer_count_, outer_parts_, task / inner_parts / group_parts_);
+    const Range groups = part_of(problem_.groups, group_parts_, task / inner_parts % group_parts_);
+    const Range rows = tiling_.rows_of(block.row_tiles);
+    const size_t count = problem_.strides.size();
+
+    Product::Addresses repeat_steps;
+    for (size_t i = 0; i < count && repeats_; ++i) repeat_steps[i] = problem_.outer_steps[i].back();
+    for (int64_t position = outer.first; position < outer.end; position += block.repeats) {
+      const Dims index = index_at(position, problem_.outer_extents);
+      if (repeats_) {
+        block.repeats = std::min({outer.end - position, problem_.outer_extents.back() - index.back(), repeats_});
+        block.repeat_steps = &repeat_steps;
+      }
+      Product::Addresses at = {lists_ ? 0 : operands[0], operands[1],
+                               reinterpret_cast<Pointer>(problem_.tap_offsets.data())};
+      std::copy(operands + first_stream(step_), operands + first_stream(step_) + count - Operand::first_stream,
+                &at[Operand::first_stream]);
+      for (size_t i = 0; i < count; ++i)
+        at[i] += offset_of(index, problem_.outer_steps[i]) + groups.first * problem_.group_steps[i];
+      whole_.move(at, rows.first, block.column_tiles.first * tiling_.tile_columns());
+      if (lists_) {
+        at[Operand::table] = scratch + list_at_;
+        std::memset(reinterpret_cast<void*>(scratch + zeros_at_), 0, step_.sources[0].shape[1] * float_bytes);
+        list_taps(step_.as<ops::Convolution>()->geometry, step_.sources[0], step_.extents,
+                  {position * problem_.rows + rows.first, position * problem_.rows + rows.end}, operands[0],
+                  scratch + zeros_at_, reinterpret_cast<Pointer*>(at[Operand::table]));
+      }
+      for (int64_t group = groups.first; group < groups.end; ++group) {
+        if (depth_blocks_ == 1)
+          whole_.run(at, block);
+        else
+          run_in_depth_blocks(at, block, scratch + sums_at_);
+        for (size_t i = 0; i < count; ++i) at[i] += problem_.group_steps[i];
+      }
+    }
+  }
+
+  std::string plan() const override {
+    constexpr std::string_view orders[] = {"rows first", "columns first", "streaming"};
+    return text("{}, blocks {}x{}x{}, {}{}", tiling_.name(), most_rows(), most_columns(),
+                block_depth_ * problem_.layout.tap_count, orders[static_cast<int>(order_)],
+                lists_ ? ", listed taps" : "");
+  }
+
+ private:
+  int64_t most_rows() const {
+    return std::min(problem_.rows, ceil_div(tiling_.row_tiles(), row_parts_) * tiling_.tile_rows);
+  }
+  int64_t most_columns() const { return ceil_div(tiling_.column_tiles(), column_parts_) * tiling_.tile_columns(); }
+
+  /// The blocks fix the order of the sums, so they depend on the problem alone.
+  void choose_depth_blocks() {
+    const int64_t most_terms = machine().l2_bytes / 448;
+    const int64_t blocks = ceil_div(problem_.depth * problem_.layout.tap_count, most_terms);
+    block_depth_ = std::min(problem_.depth, round_up(ceil_div(problem_.depth, blocks), blocks > 1 ? 16 : 1));
+    depth_blocks_ = ceil_div(problem_.depth, block_depth_);
+  }
+
+  void choose_tasks(int threads) {
+    const Machine& cpu = machine();
+    const int64_t terms = problem_.depth * problem_.layout.tap_count, matrices = outer_count_ * problem_.groups;
+    const int64_t b_bytes = terms * problem_.columns * float_bytes;
+    const double cycles = (tiling_.cycles() * static_cast<double>(terms + 4) + static_cast<double>(b_bytes) / 16) *
+                          static_cast<double>(matrices);
+    const int64_t wanted = wanted_tasks(cycles, threads);
+    threaded = wanted > 1;
+
+    const bool tiny = problem_.layout.taps == Taps::none && problem_.groups == 1 && outer_count_ > 1 &&
+                      depth_blocks_ == 1 &&
+                      (problem_.rows + problem_.columns) * terms * float_bytes <= cpu.l1_bytes / 4;
+    if (tiny)
+      repeats_ = tiling_.row_tiles() * tiling_.column_tiles() == 1
+                     ? outer_count_
+                     : cpu.l1_bytes / 2 / ((problem_.rows + problem_.columns) * terms * float_bytes);
+    order_ = tiny                                                  ? Product::Order::columns_first
+             : b_bytes <= cpu.l1_bytes / 2 && depth_blocks_ == 1   ? Product::Order::rows_first
+             : problem_.layout.b_padded && tiling_.row_tiles() > 1 ? Product::Order::streaming
+                                                                   : Product::Order::columns_first;
+
+    // A block of A stays in the second cache while the strips of B go by.
+    const int64_t row_bytes =
+        (block_depth_ * (problem_.groups > 1 ? problem_.groups : 1) * std::min<int64_t>(problem_.layout.tap_count, 2) +
+         (lists_ ? 2 * problem_.layout.tap_count : 0)) *
+        float_bytes;
+    const int64_t most_block_rows =
+        std::clamp<int64_t>(cpu.l2_bytes / row_bytes, 48, order_ == Product::Order::rows_first ? 1024 : 192);
+    row_parts_ = std::min(tiling_.row_tiles(), ceil_div(problem_.rows, most_block_rows));
+    if (depth_blocks_ > 1) column_parts_ = std::min(tiling_.column_tiles(), ceil_div(problem_.columns, 768));
+
+    // Threads split the larger operand, so that each reads only its share of it.
+    outer_parts_ = std::min(outer_count_, wanted);
+    columns_outside_ = problem_.columns * problem_.layout.tap_count > problem_.rows;
+    const auto split = [&](int64_t& parts, int64_t most) {
+      const int64_t others = outer_parts_ * group_parts_ * row_parts_ * column_parts_ / parts;
+      if (others * parts < wanted)
+        parts = std::clamp(round_up(ceil_div(wanted, others), others % threads ? threads : 1), parts,
+                           std::max(most, parts));
+    };
+    if (problem_.groups > 1 && !columns_outside_) split(row_parts_, tiling_.row_tiles() / 4);
+    split(group_parts_, problem_.groups);
+    if (!columns_outside_) split(row_parts_, tiling_.row_tiles() / 4);
+    split(column_parts_, tiling_.column_tiles());
+    split(row_parts_, tiling_.row_tiles() / 2);
+    if (group_parts_ * row_parts_ * column_parts_ > 1) outer_parts_ = outer_count_;
+    tasks = outer_parts_ * group_parts_ * row_parts_ * column_parts_;
+  }
+
+  void make_products() {
+    if (depth_blocks_ == 1) {
+      whole_ = Product(problem_.layout, tiling_, problem_.depth, order_);
+      return;
+    }
+    // Sums wait in scratch between blocks. Each block starts from zero, which keeps long sums accurate.
+    const Stream sums{f32, round_up(most_columns(), 64) + 16, 1};
+    sums_at_ = reserve_scratch(most_rows() * sums.row_bytes());
+    const auto product = [&](const Epilogue& epilogue, int64_t depth) {
+      ProductLayout layout = problem_.layout;
+      layout.epilogue = epilogue;
+      return Product(layout, tiling_, depth, order_);
+    };
+    whole_ = Product(problem_.layout, tiling_);
+    first_ = product(Epilogue::plain(sums), block_depth_);
+    if (depth_blocks_ > 2) middle_ = product(continuing(Epilogue::plain(sums), sums), block_depth_);
+    last_ = product(continuing(problem_.layout.epilogue, sums), problem_.depth - (depth_blocks_ - 1) * block_depth_);
+  }
+
+  void run_in_depth_blocks(const Product::Addresses& start, Product::Block block, Pointer sums) const {
+    Product::Addresses at = start;
+    at[Operand::first_stream] = at[Operand::first_stream + 1] = sums;
+    for (int64_t index = 0; index < depth_blocks_; ++index) {
+      const bool is_last = index + 1 == depth_blocks_;
+      const Pointer next_b = at[Operand::b] + block_depth_ * problem_.layout.b_depth_stride * float_bytes;
+      block.next_b = is_last ? start[Operand::b] + block.column_tiles.size() * tiling_.tile_vectors *
+                                                       problem_.layout.b_vector_stride * float_bytes
+                             : next_b;
+      if (is_last) std::copy(&start[Operand::first_stream], &start[whole_.operands()], &at[Operand::first_stream + 1]);
+      (index == 0 ? first_ : is_last ? last_ : middle_).run(at, block);
+      at[Operand::a] += block_depth_ * problem_.layout.a_depth_stride * float_bytes;
+      at[Operand::b] = next_b;
+    }
+  }
+
+  const ops::Step step_;
+  const Problem problem_;
+  const bool lists_;
+  const Tiling tiling_;
+  const int64_t outer_count_;
+  Product::Order order_ = Product::Order::columns_first;
+  Product whole_, first_, middle_, last_;
+  int64_t block_depth_ = 0, depth_blocks_ = 1;
+  int64_t outer_parts_ = 1, group_parts_ = 1, row_parts_ = 1, column_parts_ = 1;
+  int64_t repeats_ = 0;  ///< How many tiny products one call does.
+  bool columns_outside_ = false;
+  int64_t list_at_ = 0, zeros_at_ = 0, sums_at_ = 0;
+};
+
+}  // namespace
+
+bool needs_padding(const ops::Geometry& geometry, const Dims& source, const Dims& extents) {
+  for (int axis = 0; axis < geometry.kernel.size(); ++axis)
+    if (geometry.pad_before[axis] != 0 ||
+        geometry.source_index(axis, extents[axis + 2] - 1, geometry.kernel[axis] - 1) >= source[axis + 2])
+      return true;
+  return false;
+}
+
+bool lists_taps(const ops::Step& step) {
+  const auto& [geometry, groups] = *step.as<ops::Convolution>();
+  const Dims& source = step.sources[0].shape;
+  if (source[1] < machine().lanes()) return false;  // Too little work for each tap to pay for its address.
+  if (needs_padding(geometry, source, step.extents)) return true;
+  // Lists let tiles cross from one line of the image to the next.
+  return geometry.kernel.size() > 1 && subrange(source, 2, source.size()) != subrange(step.extents, 2, source.size());
+}
+
+void list_taps(const ops::Geometry& geometry, const ops::Source& source, const Dims& extents, Range pixels,
+               Pointer data, Pointer zeros, Pointer* list) {
+  const int axes = geometry.kernel.size(), last = axes - 1;
+  const Dims pixel_extents = without(extents, 2U), lines = subrange(geometry.kernel, 0, last);
+  const int64_t taps = element_count(geometry.kernel), width = geometry.kernel[last];
+  const int64_t size = source.shape[last + 2], step = source.strides[last + 2] * float_bytes;
+  // One line of outputs and one line of taps at a time.
+  for (int64_t pixel = pixels.first; pixel < pixels.end;) {
+    const Dims index = index_at(pixel, pixel_extents);
+    const int64_t count = std::min(pixels.end - pixel, pixel_extents.back() - index.back());
+    Dims tap = Dims::filled(last, 0);
+    Pointer* entry = list;
+    do {
+      Pointer line = data + index[0] * source.strides[0] * float_bytes;
+      bool inside = true;
+      for (int axis = 0; axis < last; ++axis) {
+        const int64_t at = geometry.source_index(axis, index[axis + 1], tap[axis]);
+        inside &= at >= 0 && at < source.shape[axis + 2];
+        line += at * source.strides[axis + 2] * float_bytes;
+      }
+      const auto limit = static_cast<uint64_t>(inside ? size : 0);
+      const int64_t stride = geometry.strides[last];
+      for (int64_t k = 0; k < width; ++k, ++entry)
+        for (int64_t i = 0, at = geometry.source_index(last, index.back(), k); i < count; ++i, at += stride)
+          entry[i * taps] = static_cast<uint64_t>(at) < limit ? line + at * step : zeros;
+    } while (next_index(tap, lines));
+    pixel += count;
+    list += count * taps;
+  }
+}
+
+std::unique_ptr<TaskRoutine> make_contraction(const ops::Step& step, int threads) {
+  return std::make_unique<Contraction>(step, threads);
+}
+
+}  // namespace kiln::cpu

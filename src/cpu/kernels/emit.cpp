@@ -1,0 +1,153 @@
+#include "cpu/kernels/emit.hpp"
+
+#include "base/errors.hpp"
+
+namespace kiln::cpu {
+
+using expr::Op;
+
+namespace {
+
+constexpr size_t kernel_cache_bytes = 64 << 20;
+
+Reg lane_stride_of(Builder& builder, const Place& place) {
+  return place.lane_stride_bytes ? place.lane_stride_bytes : builder.scalar(place.lane_stride * size_of(place.dtype));
+}
+
+bool is_contiguous(const Place& place) {
+  return (place.lane_stride == 1 && !place.lane_stride_bytes) || place.lanes == 1;
+}
+
+}  // namespace
+
+Reg load(Builder& builder, const Place& place) {
+  if (place.lane_stride == 0) return builder.broadcast(place.dtype, place.address);
+  if (is_contiguous(place)) return builder.load(place.dtype, place.address, place.lanes);
+  return builder.load_strided(place.dtype, place.address, lane_stride_of(builder, place), place.lanes);
+}
+
+void store(Builder& builder, const Place& place, Reg value) {
+  if (place.lane_stride == 0) return builder.store(place.dtype, place.address, value, 1);
+  if (is_contiguous(place)) return builder.store(place.dtype, place.address, value, place.lanes);
+  builder.store_strided(place.dtype, place.address, lane_stride_of(builder, place), value, place.lanes);
+}
+
+Reg keep_lanes(Builder& builder, DType type, Reg value, int first, int end, Reg otherwise) {
+  std::vector<uint64_t> kept(end, 0xffffffff);
+  std::fill_n(kept.begin(), first, 0);
+  return builder.op(Op::select, type, builder.constant_lanes(s32, kept), value, otherwise);
+}
+
+void emit_node(Builder& builder, const expr::Formula& formula, int id, std::span<NodeValues> slots, const Leaf& leaf) {
+  if (slots[0][id]) return;
+  const expr::Node& node = formula.nodes[id];
+  if (node.op != Op::reduce) {
+    // The deepest argument goes first, so that fewer values wait in registers. Later nodes are usually deeper.
+    std::array<int16_t, 3> args = node.args;
+    std::ranges::sort(args, std::greater());
+    for (int arg : args)
+      if (arg >= 0) emit_node(builder, formula, arg, slots, leaf);
+  }
+  for (int slot = 0; slot < std::ssize(slots); ++slot) {
+    NodeValues& values = slots[slot];
+    const auto arg = [&](int which) { return node.args[which] < 0 ? Reg{} : values[node.args[which]]; };
+    if (node.op == Op::constant)
+      values[id] = builder.constant(node.type, node.bits);
+    else if (node.has_operand() || node.op == Op::reduce)
+      values[id] = leaf(id, slot);
+    else
+      values[id] = builder.op(node.op, node.type, arg(0), arg(1), arg(2), node.bits);
+  }
+}
+
+Accumulator::Accumulator(Builder& builder, expr::Reducer reducer, DType type) : builder_(builder) {
+  const expr::Expr state = formula_.load(0, type), x = formula_.load(1, type);
+  formula_.results = {combine(reducer, state, x).id};
+  identity_ = builder.constant(type, expr::identity(reducer, formula_, type).node().bits);
+}
+
+Reg Accumulator::combined(Reg state, Reg x) const {
+  NodeValues values(formula_.nodes.size());
+  values[0] = state, values[1] = x;
+  emit_node(builder_, formula_, formula_.results[0], {&values, 1}, {});
+  return values[formula_.results[0]];
+}
+
+void Accumulator::add(Reg variable, Reg x) const {
+  const expr::Node& last = formula_.nodes[formula_.results[0]];
+  NodeValues values(formula_.nodes.size());
+  values[0] = variable, values[1] = x;
+  for (int i = 0; i < last.arity(); ++i) emit_node(builder_, formula_, last.args[i], {&values, 1}, {});
+  builder_.update(variable, last.op, values[last.args[0]], values[last.args[1]],
+                  last.arity() == 3 ? values[last.args[2]] : Reg{});
+}
+
+Epilogue Epilogue::plain(const Stream& output) {
+  Epilogue epilogue{{}, {output}};
+  epilogue.formula.results = {epilogue.formula.load(0, f32).id};
+  return epilogue;
+}
+
+std::vector<ops::Access> stream_operands(const ops::Step& step) {
+  std::vector<ops::Access> operands(step.inputs.begin() + 1, step.inputs.end());
+  operands.push_back(step.outputs[0]);
+  return operands;
+}
+
+Epilogue Epilogue::of(const ops::Step& step, int row_axis, int lane_axis) {
+  Epilogue epilogue{step.formula};
+  for (const ops::Access& operand : stream_operands(step)) {
+    const auto stride = [&](int axis) { return axis < 0 || step.extents[axis] == 1 ? 0 : operand.strides[axis]; };
+    epilogue.streams.push_back({operand.dtype, stride(row_axis), stride(lane_axis)});
+  }
+  return epilogue;
+}
+
+void Epilogue::emit(Builder& builder, std::span<const Reg> addresses, std::span<const Slot> slots) const {
+  const size_t group = formula.cost() > 6 ? 4 : 1;
+  for (size_t first = 0; first < slots.size(); first += group) {
+    const std::span<const Slot> some = slots.subspan(first, std::min(group, slots.size() - first));
+    const auto place = [&](size_t index, int slot) {
+      const Stream& stream = streams[index];
+      const int64_t offset = some[slot].row * stream.row_bytes() + some[slot].first_lane * stream.lane_bytes();
+      return Place{stream.dtype, {addresses[index], offset}, some[slot].lanes, stream.lane_stride};
+    };
+    std::vector<NodeValues> values(some.size(), NodeValues(formula.nodes.size()));
+    emit_node(builder, formula, formula.results[0], values, [&](int id, int slot) {
+      const uint64_t operand = formula.nodes[id].bits;
+      return operand == 0 ? some[slot].value : load(builder, place(operand - 1, slot));
+    });
+    for (int slot = 0; slot < std::ssize(some); ++slot)
+      store(builder, place(streams.size() - 1, slot), values[slot][formula.results[0]]);
+  }
+}
+
+Key& operator<<(Key& key, const expr::Formula& formula) {
+  key << std::ssize(formula.nodes) << std::ssize(formula.results);
+  for (const expr::Node& node : formula.nodes) {
+    int64_t word = static_cast<int64_t>(node.op) << 8 | static_cast<int64_t>(node.type);
+    for (int16_t arg : node.args) word = word << 16 | static_cast<uint16_t>(arg);
+    key << word << static_cast<int64_t>(node.bits);
+  }
+  for (int id : formula.results) key << id;
+  return key;
+}
+
+Key& operator<<(Key& key, const Epilogue& epilogue) {
+  key << epilogue.formula << std::ssize(epilogue.streams);
+  for (const Stream& stream : epilogue.streams)
+    key << static_cast<int64_t>(stream.dtype) << stream.row_stride << stream.lane_stride;
+  return key;
+}
+
+KernelPointer cached_kernel(std::string_view name, Key& key, const std::function<void(Builder&)>& generate) {
+  static auto* const cache = new Cache<Kernel>(kernel_cache_bytes);  // Never destroyed: threads may outlive main.
+  key << static_cast<int64_t>(std::hash<std::string_view>()(name));
+  return cache->get(key, [&] {
+    Builder builder;
+    generate(builder);
+    return std::make_shared<const Kernel>(std::move(builder).finish(), name);
+  });
+}
+
+}  // namespace kiln::cpu

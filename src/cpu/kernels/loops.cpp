@@ -1,0 +1,173 @@
+#include "cpu/kernels/loops.hpp"
+
+#include <cstring>
+
+#include "base/errors.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+using Spec = LoopsKernelSpec;
+using Lanes = Spec::Lanes;
+
+constexpr int most_fixed_vectors = 8;
+constexpr int64_t transposed_tile = 128;  // Elements along each side of the tiles in which a transpose walks.
+
+/// The axis along which a map's plainly loaded operand is contiguous, if that is not the swept one.
+int transposed_axis(const ops::Step& step) {
+  const int swept = step.extents.size() - 1;
+  if (step.formula.has(expr::Op::reduce) || step.formula.has(expr::Op::load_at) || step.reduced()) return -1;
+  for (const ops::Access& input : step.inputs) {
+    if (input.buffer == ops::Access::no_buffer || std::abs(input.strides[swept]) <= 1) continue;
+    for (int axis = 0; axis < swept; ++axis)
+      if (input.strides[axis] == 1) return axis;
+  }
+  return -1;
+}
+
+}  // namespace
+
+LoopsRoutine::LoopsRoutine(ops::Step step, int threads) {
+  simplify_axes(step);
+  std::vector<ops::Access> operands = step.inputs;
+  operands.insert(operands.end(), step.outputs.begin(), step.outputs.end());
+  const int swept = step.extents.size() - 1, row_axis = choose_kernel(step, operands);
+  const Dims reduced_axes = without(identity_order(swept), ~step.reduced());
+  const AxisSet inner = step.reduced() | 1U << swept | (row_axis < 0 ? 0 : 1U << row_axis);
+  outer_extents_ = without(step.extents, inner);
+  outer_count_ = element_count(outer_extents_);
+
+  arguments_.resize(spec_.argument(operands.size(), 0));
+  arguments_[Spec::row_length] = element_count(without(step.extents, ~step.reduced()));
+  std::ranges::copy(permuted(step.extents, reduced_axes), arguments_.begin() + Spec::first_reduced_extent);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    Dims steps = operands[i].strides;
+    for (int64_t& stride : steps) stride *= size_of(operands[i].dtype);
+    arguments_[spec_.argument(i, Spec::row_step)] = row_axis < 0 ? 0 : steps[row_axis];
+    arguments_[spec_.argument(i, Spec::lane_step)] = steps[swept];
+    std::ranges::copy(permuted(steps, reduced_axes), arguments_.begin() + spec_.argument(i, Spec::first_reduced_step));
+    outer_steps_.push_back(without(steps, inner));
+  }
+  if (arguments_.size() > max_arguments) unsupported("a reduction has too many separate axes and operands");
+  choose_tasks(step, threads);
+  works_in_place = true;
+}
+
+int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Access>& operands) {
+  const int swept = step.extents.size() - 1, transposed = transposed_axis(step);
+  int row_axis = transposed;
+  for (int axis = 0; axis < swept && transposed < 0; ++axis)
+    if (!has_axis(step.reduced(), axis)) row_axis = axis;
+  rows_ = row_axis < 0 ? 1 : step.extents[row_axis];
+  columns_ = step.extents[swept];
+
+  spec_.formula = step.formula;
+  spec_.along = has_axis(step.reduced(), swept);
+  spec_.reduced_loops = std::popcount(step.reduced()) - spec_.along;
+  bool strided = false;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const ops::Access& operand = operands[i];
+    const int64_t stride = operand.strides[swept];
+    const bool turns = transposed >= 0 && i < step.inputs.size() && operand.buffer != ops::Access::no_buffer &&
+                       operand.strides[transposed] == 1;
+    const Lanes lanes = stride == 0   ? Lanes::same
+                        : stride == 1 ? Lanes::contiguous
+                        : turns       ? Lanes::transposed
+                                      : Lanes::strided;
+    strided |= lanes == Lanes::strided;
+    spec_.operands.push_back({operand.dtype, lanes, replaced(operand.strides, step.reduced(), 0) != operand.strides});
+  }
+
+  const int lanes = lanes_ = spec_.lanes();
+  const int64_t row_length = element_count(without(step.extents, ~step.reduced()));
+  const bool few_values = step.formula.cost() <= 2 && step.formula.results.size() == 1;
+  spec_.unroll = strided || step.formula.results.size() > 8     ? 1
+                 : transposed >= 0                              ? 2
+                 : step.reduced() && !spec_.along && few_values ? 8
+                                                                : 4;
+  spec_.tail = static_cast<int>(columns_ % lanes);
+  if (ceil_div(columns_, lanes) <= (strided || transposed >= 0 ? spec_.unroll : most_fixed_vectors))
+    spec_.fixed_vectors = static_cast<int>(columns_ / lanes);
+  spec_.long_sums = spec_.along && row_length > 2 * Spec::blocks_a_stretch * spec_.unroll * lanes;
+  spec_.prefetch = spec_.along && element_count(step.extents) * float_bytes > machine().l2_bytes / 2;
+
+  const int64_t stash_vectors =
+      spec_.along ? row_length / columns_ * ceil_div(columns_, lanes) : row_length * spec_.unroll;
+  spec_.may_stash =
+      step.reduced() && step.formula.cost() > 4 && stash_vectors * machine().vector_bytes <= machine().l2_bytes;
+  if (spec_.may_stash) reserve_scratch(stash_vectors * machine().vector_bytes);
+
+  if (transposed >= 0) {
+    spec_.row_group = static_cast<int>(std::min<int64_t>(rows_, 2 * lanes));
+    if (Spec last = spec_; (last.row_group = static_cast<int>(rows_ % spec_.row_group)) > 0)
+      last_rows_kernel_ = loops_kernel(last);
+  }
+  kernel_ = loops_kernel(spec_);
+  return row_axis;
+}
+
+void LoopsRoutine::choose_tasks(const ops::Step& step, int threads) {
+  const double vectors =
+      static_cast<double>(element_count(step.extents) / columns_ * ceil_div(columns_, spec_.lanes()));
+  const int64_t wanted =
+      wanted_tasks(vectors * (static_cast<double>(spec_.operands.size()) + step.formula.cost() / 3.0), threads);
+  const int64_t row_groups = ceil_div(rows_, spec_.row_group);
+  const int64_t blocks =
+      spec_.along || spec_.fixed_vectors >= 0 ? 1 : std::max<int64_t>(columns_ / (spec_.unroll * spec_.lanes()), 1);
+  if (spec_.row_group > 1) {
+    row_parts_ = ceil_div(rows_, transposed_tile * std::max<int64_t>(transposed_tile / columns_, 1));
+    column_parts_ =
+        std::min(blocks, ceil_div(columns_, transposed_tile * std::max<int64_t>(transposed_tile / rows_, 1)));
+  }
+  outer_parts_ = std::min(outer_count_, wanted);
+  row_parts_ = std::clamp(ceil_div(wanted, outer_parts_ * column_parts_), std::min(row_parts_, row_groups), row_groups);
+  column_parts_ = std::clamp(ceil_div(wanted, outer_parts_ * row_parts_), column_parts_, blocks);
+  if (row_parts_ * column_parts_ > 1) outer_parts_ = outer_count_;
+  tasks = outer_parts_ * row_parts_ * column_parts_;
+  threaded = wanted > 1;
+}
+
+void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scratch) const {
+  int64_t arguments[max_arguments];
+  std::memcpy(arguments, arguments_.data(), arguments_.size() * sizeof(int64_t));
+  const int lanes = lanes_, block = spec_.unroll * lanes;  // Powers of two.
+  Range outer{0, outer_count_}, rows{0, rows_}, columns{0, columns_};
+  if (tasks > 1) {
+    outer = part_of(outer_count_, outer_parts_, task / (row_parts_ * column_parts_));
+    rows = part_of(ceil_div(rows_, spec_.row_group), row_parts_, task / column_parts_ % row_parts_);
+    rows = {rows.first * spec_.row_group, std::min(rows.end * spec_.row_group, rows_)};
+    columns = part_of(columns_ / block, column_parts_, task % column_parts_);
+    columns = {columns.first * block, task % column_parts_ + 1 == column_parts_ ? columns_ : columns.end * block};
+  }
+  arguments[Spec::blocks] = columns.size() >> std::countr_zero<unsigned>(block);
+  arguments[Spec::single_vectors] = (columns.size() & (block - 1)) >> std::countr_zero<unsigned>(lanes);
+  arguments[Spec::has_tail] = columns.end == columns_;
+  arguments[Spec::stretches] = ceil_div(arguments[Spec::blocks], Spec::blocks_a_stretch);
+  arguments[Spec::stash] = scratch;
+
+  const int64_t groups = spec_.row_group == 1 ? rows.size() : rows.size() / spec_.row_group;
+  Dims index = index_at(outer.first, outer_extents_);
+  const auto call = [&](const Kernel& kernel, int64_t first_row, int64_t count) {
+    for (size_t i = 0; i < outer_steps_.size(); ++i) {
+      int64_t* own = arguments + spec_.argument(i, 0);
+      own[Spec::address] = operands[i] + offset_of(index, outer_steps_[i]) + first_row * own[Spec::row_step] +
+                           columns.first * own[Spec::lane_step];
+    }
+    arguments[Spec::rows] = count;
+    kernel(arguments);
+  };
+  for (int64_t position = outer.first; position < outer.end; ++position, next_index(index, outer_extents_)) {
+    call(*kernel_, rows.first, groups);
+    if (last_rows_kernel_ && rows.end == rows_) call(*last_rows_kernel_, rows.first + groups * spec_.row_group, 1);
+  }
+}
+
+std::string LoopsRoutine::plan() const {
+  const std::string_view kind = spec_.row_group > 1   ? "transposing"
+                                : spec_.along         ? "along"
+                                : spec_.reduced_loops ? "across"
+                                                      : "sweeping";
+  return text("{} {} rows of {}, {} vectors at a time", kind, outer_count_ * rows_, columns_, spec_.unroll);
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,38 @@
+// The map and reduce nests: the choice of axes, and the tasks.
+#pragma once
+
+#include "cpu/kernels/loops_kernel.hpp"
+#include "cpu/kernels/routine.hpp"
+
+namespace kiln::cpu {
+
+class LoopsRoutine final : public TaskRoutine {
+ public:
+  LoopsRoutine(ops::Step step, int threads);
+  void run_task(int64_t task, const Pointer* operands, Pointer scratch) const override;
+  std::string plan() const override;
+
+  /// Runs every task on this thread, for nests that use this one inside their own tasks.
+  void run_all(const Pointer* operands, Pointer scratch) const {
+    for (int64_t task = 0; task < tasks; ++task) run_task(task, operands, scratch);
+  }
+
+ private:
+  static constexpr int max_reduced_loops = 4;
+  static constexpr int max_arguments =
+      16 + graph::max_operands * (LoopsKernelSpec::first_reduced_step + max_reduced_loops);
+
+  int choose_kernel(const ops::Step& step, const std::vector<ops::Access>& operands);
+  void choose_tasks(const ops::Step& step, int threads);
+
+  LoopsKernelSpec spec_;
+  KernelPointer kernel_, last_rows_kernel_;
+  std::vector<int64_t> arguments_;
+  std::vector<Dims> outer_steps_;  ///< For each operand, in bytes.
+  Dims outer_extents_;
+  int lanes_ = 1;
+  int64_t rows_ = 1, columns_ = 1;
+  int64_t outer_count_ = 1, outer_parts_ = 1, row_parts_ = 1, column_parts_ = 1;
+};
+
+}  // namespace kiln::cpu

@@ -1,0 +1,475 @@
+#include "cpu/kernels/loops_kernel.hpp"
+
+#include <numeric>
+
+#include "base/memory.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+using expr::Expr;
+using expr::Op;
+using expr::Reducer;
+using Spec = LoopsKernelSpec;
+using Lanes = Spec::Lanes;
+using Pointers = std::vector<Reg>;
+
+constexpr int least_stashed_cost = 5;
+constexpr uint64_t row_length_operand = ~uint64_t{0};
+
+/// A spread takes two passes: one for the mean, and one for the squares about it.
+expr::Formula with_spreads_expanded(const expr::Formula& formula) {
+  expr::Formula expanded;
+  for (Expr result : expanded.import(formula, [&](int, const expr::Node& node) {
+         if (node.op != Op::reduce || static_cast<Reducer>(node.bits) != Reducer::spread) return expanded.add(node);
+         const Expr x = expanded.at(node.args[0]);
+         const Expr length =
+             convert(expanded.add({.op = Op::position, .type = s32, .bits = row_length_operand}), x.type());
+         const Expr deviation = x - reduce(Reducer::sum, x) / length;
+         return reduce(Reducer::sum, deviation * deviation);
+       }))
+    expanded.results.push_back(result.id);
+  return expanded;
+}
+
+/// One vector of a block: its place along the sweep, its row in a group, and how many of its lanes are elements.
+struct Slot {
+  int vector, row, lanes;
+};
+using Slots = std::span<const Slot>;
+
+class Generator {
+ public:
+  Generator(Builder& builder, const Spec& spec)
+      : b_(builder),
+        spec_(spec),
+        formula_(with_spreads_expanded(spec.formula)),
+        nodes_(formula_.nodes),
+        lanes_(spec.lanes()),
+        inputs_(spec.operands.size() - formula_.results.size()),
+        depths_(reduction_depths(formula_)),
+        varies_in_row_(nodes_.size()),
+        varies_by_lane_(nodes_.size()) {
+    for (int id = 0; id < std::ssize(nodes_); ++id) {
+      const expr::Node& node = nodes_[id];
+      if (node.has_operand() && node.bits != row_length_operand) {
+        varies_in_row_[id] = spec.operands[node.bits].varies_in_row;
+        varies_by_lane_[id] = spec.operands[node.bits].lanes != Lanes::same;
+      }
+      for (int i = 0; i < node.arity(); ++i) {
+        varies_in_row_[id] = node.op != Op::reduce && (varies_in_row_[id] || varies_in_row_[node.args[i]]);
+        varies_by_lane_[id] =
+            node.op == Op::reduce ? !spec.along : varies_by_lane_[id] || varies_by_lane_[node.args[i]];
+      }
+    }
+    plan_passes();
+  }
+
+  void run() {
+    Pointers pointers;
+    for (size_t operand = 0; operand < spec_.operands.size(); ++operand)
+      pointers.push_back(b_.variable(argument(operand, Spec::address)));
+    b_.loop(b_.argument(Spec::rows), [&] {
+      std::vector<NodeValues> row(1, NodeValues(nodes_.size()));
+      const Slot one_element{0, 0, 1};
+      if (spec_.along) {
+        run_passes(pointers, {&one_element, 1}, row);
+      } else {
+        if (spec_.row_group == 1)
+          for (int id = 0; id < std::ssize(nodes_); ++id)
+            if (!varies_by_lane_[id] && !varies_in_row_[id] && depths_[id] == 0)
+              emit(id, pointers, {&one_element, 1}, row);
+        sweep(pointers, [&](const Pointers& at, Slots slots) {
+          std::vector<NodeValues> values(slots.size(), row[0]);
+          run_passes(at, slots, values);
+        });
+      }
+      for (size_t operand = 0; operand < pointers.size(); ++operand)
+        b_.advance(pointers[operand], times(argument(operand, Spec::row_step), spec_.row_group));
+    });
+  }
+
+ private:
+  struct Pass {
+    std::vector<int> reductions;  ///< Nodes.
+    std::vector<size_t> outputs;  ///< Those that have a value for each element.
+  };
+
+  Reg argument(size_t operand, int which) { return b_.argument(spec_.argument(operand, which)); }
+  Reg times(Reg scalar, int64_t factor) {
+    return factor == 1 ? scalar : b_.scalar_op(Op::mul, scalar, b_.scalar(factor));
+  }
+  Reducer reducer_of(int id) const { return static_cast<Reducer>(nodes_[id].bits); }
+
+  void plan_passes() {
+    const auto pass = [&](int index) -> Pass& {
+      passes_.resize(std::max<size_t>(passes_.size(), index + 1));
+      return passes_[index];
+    };
+    for (int id = 0; id < std::ssize(nodes_); ++id)
+      if (nodes_[id].op == Op::reduce) pass(depths_[id] - 1).reductions.push_back(id);
+    for (size_t output = 0; output < formula_.results.size(); ++output)
+      if (spec_.operands[inputs_ + output].varies_in_row)
+        pass(depths_[formula_.results[output]]).outputs.push_back(output);
+
+    // The costliest value that two passes need is kept in scratch.
+    int most = least_stashed_cost - 1;
+    for (size_t first = 0; first < passes_.size() && spec_.may_stash; ++first)
+      for (size_t second = first + 1; second < passes_.size(); ++second) {
+        const std::vector<bool> early = varying_needs(roots_of(passes_[first])),
+                                late = varying_needs(roots_of(passes_[second]));
+        for (int id = 0; id < std::ssize(nodes_); ++id) {
+          if (!early[id] || !late[id] || nodes_[id].type == boolean) continue;
+          const auto cost = static_cast<int>(std::ranges::count(varying_needs({id}), true));
+          if (cost > most) most = cost, stashed_ = id, stashing_pass_ = first;
+        }
+      }
+  }
+
+  std::vector<int> roots_of(const Pass& pass) const {
+    std::vector<int> roots;
+    for (int id : pass.reductions) roots.push_back(nodes_[id].args[0]);
+    for (size_t output : pass.outputs) roots.push_back(formula_.results[output]);
+    return roots;
+  }
+
+  /// The nodes that have to be computed for each element to get the roots.
+  std::vector<bool> varying_needs(const std::vector<int>& roots) const {
+    std::vector<bool> needed(nodes_.size());
+    for (int id : roots) needed[id] = varies_in_row_[id];
+    for (size_t id = nodes_.size(); id-- > 0;)
+      for (int i = 0; i < nodes_[id].arity() && needed[id]; ++i)
+        needed[nodes_[id].args[i]] = varies_in_row_[nodes_[id].args[i]];
+    return needed;
+  }
+
+  /// base + count * step. Blocks address up to 16 such places from few registers.
+  Address stepped(Address base, Reg step, int64_t count) {
+    const auto remembered = [&](Op op, Reg a, Reg b) {
+      const auto found = std::ranges::find_if(
+          scalars_, [&](const auto& known) { return known.op == op && known.a == a && known.b == b; });
+      return found != scalars_.end() ? found->result
+                                     : scalars_.emplace_back(KnownScalar{op, a, b, b_.scalar_op(op, a, b)}).result;
+    };
+    const auto multiple = [&](int64_t factor) {
+      return factor == 1 ? step : remembered(Op::mul, step, b_.scalar(factor));
+    };
+    if (base.index) base = {remembered(Op::add, base.base, base.index), base.offset};
+    if (count >= 4) base.base = remembered(Op::add, base.base, multiple(count / 4 * 4));
+    if (count % 4) base.index = multiple(count % 4);
+    return base;
+  }
+
+  Place place_of(size_t operand, const Pointers& pointers, const Slot& slot) {
+    const auto& [dtype, lanes, varies] = spec_.operands[operand];
+    const Address row = stepped({pointers[operand]}, argument(operand, Spec::row_step), slot.row);
+    if (lanes == Lanes::same) return {dtype, row, slot.lanes, 0};
+    if (lanes == Lanes::contiguous) return {dtype, row + int64_t{slot.vector} * lanes_ * size_of(dtype), slot.lanes};
+    const Reg step = argument(operand, Spec::lane_step);
+    return {dtype, stepped(row, step, int64_t{slot.vector} * lanes_), slot.lanes, 1, step};
+  }
+
+  /// The lanes' distances from the first, in elements.
+  Reg lane_offsets(size_t operand, DType type) {
+    std::vector<uint64_t> counting(lanes_);
+    std::iota(counting.begin(), counting.end(), 0);
+    const Reg lanes = b_.constant_lanes(type, counting);
+    if (spec_.operands[operand].lanes == Lanes::contiguous) return lanes;
+    const Reg step = b_.splat(type, argument(operand, Spec::lane_step));
+    return b_.op(Op::mul, type, lanes,
+                 b_.op(Op::shift_right_signed, type, step, {}, {},
+                       std::countr_zero<unsigned>(size_of(spec_.operands[operand].dtype))));
+  }
+
+  Reg position(const expr::Node& node, const Place& place) {
+    const Address& at = place.address;
+    const Reg first =
+        b_.splat(node.type, b_.offset(at.index ? b_.scalar_op(Op::add, at.base, at.index) : at.base, at.offset));
+    return place.lane_stride == 0 ? first : b_.op(Op::add, node.type, first, lane_offsets(node.bits, node.type));
+  }
+
+  Reg load_at(const expr::Node& node, Place place, Reg offsets) {
+    if (!varies_by_lane_[node.args[0]]) {
+      const Reg bytes = times(b_.first_lane(offsets), size_of(place.dtype));
+      place.address.index = place.address.index ? b_.scalar_op(Op::add, place.address.index, bytes) : bytes;
+      return load(b_, place);
+    }
+    const DType type = nodes_[node.args[0]].type;
+    if (place.lane_stride != 0) offsets = b_.op(Op::add, type, offsets, lane_offsets(node.bits, type));
+    return b_.gather(place.dtype, place.address, offsets, place.lanes);
+  }
+
+  void emit(int root, const Pointers& pointers, Slots slots, std::span<NodeValues> values) {
+    std::vector<Reg> columns;
+    emit_node(b_, formula_, root, values, [&](int id, int index) {
+      const expr::Node& node = nodes_[id];
+      if (node.bits == row_length_operand) return b_.splat(node.type, b_.argument(Spec::row_length));
+      const Slot& slot = slots[index];
+      if (node.op == Op::load && spec_.operands[node.bits].lanes == Lanes::transposed) {
+        if (index == 0) columns = load_transposed(node.bits, pointers, slots);
+        return columns[index];
+      }
+      const Place place = place_of(node.bits, pointers, slot);
+      if (node.op == Op::load) return load(b_, place);
+      return node.op == Op::position ? position(node, place) : load_at(node, place, values[index][node.args[0]]);
+    });
+  }
+
+  /// The slots are adjacent rows of one vector, and the operand is contiguous from row to row.
+  std::vector<Reg> load_transposed(size_t operand, const Pointers& pointers, Slots slots) {
+    const DType dtype = spec_.operands[operand].dtype;
+    std::vector<Address> addresses;
+    for (int lane = 0; lane < slots[0].lanes; ++lane)
+      addresses.push_back(stepped({pointers[operand], int64_t{slots[0].row} * size_of(dtype)},
+                                  argument(operand, Spec::lane_step), slots[0].vector * lanes_ + lane));
+    return b_.load_transposed(dtype, addresses, static_cast<int>(slots.size()));
+  }
+
+  /// Scalars computed inside a loop or a branch don't outlive it.
+  template <class Body>
+  void loop(Reg count, const Body& body) {
+    const size_t known = scalars_.size();
+    b_.loop(count, body);
+    scalars_.resize(known);
+  }
+
+  /// Calls `body(pointers, slots)` for each block of the swept axis, and `after_stretch()` now and then.
+  void sweep(const Pointers& start, const std::function<void(const Pointers&, Slots)>& body,
+             const std::function<void()>& after_stretch = {}) {
+    const auto run_block = [&](const Pointers& pointers, int whole, int tail) {
+      std::vector<Slot> slots;
+      for (int first_row = 0; first_row < spec_.row_group; first_row += lanes_)
+        for (int vector = 0; vector < whole + (tail > 0); ++vector) {
+          for (int row = first_row; row < std::min(first_row + lanes_, spec_.row_group); ++row)
+            slots.push_back({vector, row, vector < whole ? lanes_ : tail});
+          if (spec_.row_group == 1 && std::ssize(slots) < spec_.unroll && vector + 1 < whole + (tail > 0)) continue;
+          const size_t known = scalars_.size();
+          body(pointers, slots);
+          scalars_.resize(known);
+          slots.clear();
+        }
+    };
+    if (spec_.fixed_vectors >= 0) return run_block(start, spec_.fixed_vectors, spec_.tail);
+
+    Pointers pointers = start;
+    for (size_t operand = 0; operand < pointers.size(); ++operand)
+      if (spec_.operands[operand].lanes != Lanes::same) pointers[operand] = b_.variable(start[operand]);
+    const auto run_blocks = [&](Reg count, int vectors) {
+      loop(count, [&] {
+        run_block(pointers, vectors, 0);
+        for (size_t operand = 0; operand < pointers.size(); ++operand) {
+          const auto& [dtype, lanes, varies] = spec_.operands[operand];
+          if (lanes == Lanes::contiguous)
+            b_.advance(pointers[operand], int64_t{vectors} * lanes_ * size_of(dtype));
+          else if (lanes != Lanes::same)
+            b_.advance(pointers[operand], times(argument(operand, Spec::lane_step), int64_t{vectors} * lanes_));
+        }
+      });
+    };
+    if (after_stretch) {
+      const Reg left = b_.variable(b_.argument(Spec::blocks));
+      loop(b_.argument(Spec::stretches), [&] {
+        run_blocks(b_.scalar_op(Op::min, left, b_.scalar(Spec::blocks_a_stretch)), spec_.unroll);
+        b_.advance(left, -Spec::blocks_a_stretch);
+        after_stretch();
+      });
+    } else {
+      run_blocks(b_.argument(Spec::blocks), spec_.unroll);
+    }
+    if (spec_.unroll > 1) run_blocks(b_.argument(Spec::single_vectors), 1);
+    if (spec_.tail) b_.when(b_.argument(Spec::has_tail), [&] { run_block(pointers, 0, spec_.tail); });
+  }
+
+  void reduced_loops(int level, const Pointers& start, const std::function<void(const Pointers&)>& body) {
+    if (level == spec_.reduced_loops) return body(start);
+    Pointers pointers = start;
+    for (size_t operand = 0; operand < pointers.size(); ++operand)
+      if (spec_.operands[operand].varies_in_row) pointers[operand] = b_.variable(start[operand]);
+    loop(b_.argument(Spec::first_reduced_extent + level), [&] {
+      reduced_loops(level + 1, pointers, body);
+      for (size_t operand = 0; operand < pointers.size(); ++operand)
+        if (spec_.operands[operand].varies_in_row)
+          b_.advance(pointers[operand], argument(operand, Spec::first_reduced_step + level));
+    });
+  }
+
+  /// Does all the work of a row (along), or of a block of lanes (across).
+  void run_passes(const Pointers& pointers, Slots slots, std::span<NodeValues> values) {
+    for (size_t pass = 0; pass < passes_.size(); ++pass) {
+      const std::vector<int> roots = roots_of(passes_[pass]);
+      const std::vector<bool> needed = varying_needs(roots);
+      const auto compute_outside = [&](int id) {
+        if (!varies_in_row_[id]) emit(id, pointers, slots, values);
+      };
+      std::ranges::for_each(roots, compute_outside);
+      for (int id = 0; id < std::ssize(nodes_); ++id)
+        for (int i = 0; i < nodes_[id].arity() && needed[id]; ++i) compute_outside(nodes_[id].args[i]);
+      run_pass(pass, pointers, slots, values);
+    }
+    // Every load comes before any store, since an output may be where an input was.
+    for (const bool storing : {false, true})
+      for (size_t output = 0; output < formula_.results.size(); ++output) {
+        if (spec_.operands[inputs_ + output].varies_in_row) continue;
+        if (storing)
+          store_output(output, pointers, slots, values);
+        else
+          emit(formula_.results[output], pointers, slots, values);
+      }
+  }
+
+  void store_output(size_t output, const Pointers& pointers, Slots slots, std::span<NodeValues> values) {
+    emit(formula_.results[output], pointers, slots, values);
+    for (size_t slot = 0; slot < slots.size(); ++slot)
+      store(b_, place_of(inputs_ + output, pointers, slots[slot]), values[slot][formula_.results[output]]);
+  }
+
+  void run_pass(size_t index, const Pointers& start, Slots outer_slots, std::span<NodeValues> outer_values) {
+    const Pass& pass = passes_[index];
+    const int swept =
+        spec_.fixed_vectors < 0 ? spec_.unroll : std::min(spec_.unroll, spec_.fixed_vectors + (spec_.tail > 0));
+    const size_t chains = spec_.along ? swept : outer_slots.size();
+    std::vector<Accumulator> accumulators;
+    std::vector<std::vector<Reg>> states;
+    std::vector<Reg> totals;
+    for (int id : pass.reductions) {
+      const Accumulator& accumulator = accumulators.emplace_back(b_, reducer_of(id), nodes_[id].type);
+      states.emplace_back(chains);
+      for (Reg& state : states.back()) state = accumulator.start();
+      if (spec_.long_sums) totals.push_back(accumulator.start());
+    }
+    const auto joined_chains = [&](size_t reduction) {
+      std::vector<Reg> parts = states[reduction];
+      for (size_t i = 0; i + 1 < parts.size(); i += 2)
+        parts.push_back(accumulators[reduction].combined(parts[i], parts[i + 1]));
+      return parts.back();
+    };
+    const auto flush = [&] {
+      for (size_t i = 0; i < totals.size(); ++i) {
+        accumulators[i].add(totals[i], joined_chains(i));
+        for (Reg state : states[i]) b_.assign(state, accumulators[i].identity());
+      }
+    };
+
+    const Reg stash = stashed_ >= 0 && index >= stashing_pass_ ? b_.variable(b_.argument(Spec::stash)) : Reg{};
+    const auto visit = [&](const Pointers& pointers, Slots slots) {
+      std::vector<NodeValues> values(outer_values.begin(), outer_values.end());
+      values.resize(slots.size(), outer_values[0]);
+      if (stash) use_stash(stash, index == stashing_pass_, pointers, slots, values);
+      if (spec_.prefetch && spec_.along && index + 2 == passes_.size()) prefetch_next_row(pointers, slots);
+      for (size_t i = 0; i < pass.reductions.size(); ++i)
+        accumulate(pass.reductions[i], accumulators[i], states[i], pointers, slots, values);
+      for (size_t output : pass.outputs) emit(formula_.results[output], pointers, slots, values);
+      for (size_t output : pass.outputs) store_output(output, pointers, slots, values);
+    };
+    reduced_loops(0, start, [&](const Pointers& pointers) {
+      if (!spec_.along) return visit(pointers, outer_slots);
+      sweep(pointers, visit, totals.empty() ? std::function<void()>() : flush);
+      flush();
+    });
+
+    for (size_t i = 0; i < pass.reductions.size(); ++i) {
+      const int id = pass.reductions[i];
+      if (spec_.along)
+        outer_values[0][id] = across_lanes(accumulators[i], totals.empty() ? joined_chains(i) : totals[i]);
+      for (size_t slot = 0; slot < chains && !spec_.along; ++slot) outer_values[slot][id] = states[i][slot];
+    }
+  }
+
+  void use_stash(Reg stash, bool writing, const Pointers& pointers, Slots slots, std::span<NodeValues> values) {
+    const DType type = nodes_[stashed_].type;
+    if (writing) emit(stashed_, pointers, slots, values);
+    for (int slot = 0; slot < std::ssize(slots); ++slot) {
+      const Address address{stash, int64_t{slot} * machine().vector_bytes};
+      if (writing)
+        b_.store(type, address, values[slot][stashed_], lanes_);
+      else
+        values[slot][stashed_] = b_.load(type, address, lanes_);
+    }
+    b_.advance(stash, std::ssize(slots) * machine().vector_bytes);
+  }
+
+  /// Passes over a cached row leave memory idle, so one of them asks for the next row and for this one's output.
+  void prefetch_next_row(const Pointers& pointers, Slots slots) {
+    for (size_t operand = 0; operand < pointers.size(); ++operand) {
+      if (spec_.operands[operand].lanes != Lanes::contiguous) continue;
+      for (const Slot& slot : slots) {
+        Address address = place_of(operand, pointers, slot).address;
+        if (operand < inputs_) address.index = argument(operand, Spec::row_step);
+        if (address.offset % cache_line == 0) b_.prefetch(address, 2);
+      }
+    }
+  }
+
+  void accumulate(int id, const Accumulator& accumulator, std::span<const Reg> states, const Pointers& pointers,
+                  Slots slots, std::span<NodeValues> values) {
+    const int term = nodes_[id].args[0];
+    const expr::Node& node = nodes_[term];
+    const bool masked = spec_.along && slots.back().lanes < lanes_;
+    const bool fused =
+        reducer_of(id) == Reducer::sum && node.op == Op::mul && is_float(node.type) && !masked && !values[0][term];
+    for (int root : fused ? std::vector<int>{node.args[0], node.args[1]} : std::vector{term})
+      emit(root, pointers, slots, values);
+    for (size_t slot = 0; slot < slots.size(); ++slot) {
+      const NodeValues& value = values[slot];
+      if (fused)
+        b_.update(states[slot], Op::fma, value[node.args[0]], value[node.args[1]], states[slot]);
+      else if (!masked || slots[slot].lanes == lanes_)
+        accumulator.add(states[slot], value[term]);
+      else
+        accumulator.add(states[slot],
+                        keep_lanes(b_, node.type, value[term], 0, slots[slot].lanes, accumulator.identity()));
+    }
+  }
+
+  /// Leaves the combination of all lanes in each of them.
+  Reg across_lanes(const Accumulator& accumulator, Reg value) {
+    for (int distance = lanes_ / 2; distance > 0; distance /= 2) {
+      std::vector<int> pattern(lanes_);
+      for (int lane = 0; lane < lanes_; ++lane) pattern[lane] = lane ^ distance;
+      value = accumulator.combined(value, b_.shuffle(value, pattern));
+    }
+    return value;
+  }
+
+  struct KnownScalar {
+    Op op;
+    Reg a, b, result;
+  };
+
+  Builder& b_;
+  const Spec& spec_;
+  const expr::Formula formula_;
+  const std::vector<expr::Node>& nodes_;
+  const int lanes_;
+  const size_t inputs_;
+  const std::vector<int> depths_;
+  std::vector<bool> varies_in_row_, varies_by_lane_;
+  std::vector<Pass> passes_;
+  int stashed_ = -1;
+  size_t stashing_pass_ = 0;
+  std::vector<KnownScalar> scalars_;
+};
+
+}  // namespace
+
+std::vector<int> reduction_depths(const expr::Formula& formula) {
+  std::vector<int> depths;
+  for (const expr::Node& node : formula.nodes) {
+    int depth = 0;
+    for (int i = 0; i < node.arity(); ++i) depth = std::max(depth, depths[node.args[i]]);
+    depths.push_back(depth + (node.op == Op::reduce));
+  }
+  return depths;
+}
+
+KernelPointer loops_kernel(const Spec& spec) {
+  Key key;
+  key << spec.formula << spec.along << spec.reduced_loops << spec.unroll << spec.tail << spec.fixed_vectors
+      << spec.row_group << spec.long_sums << spec.may_stash << spec.prefetch;
+  for (const auto& [dtype, lanes, varies] : spec.operands)
+    key << (static_cast<int>(dtype) << 8 | static_cast<int>(lanes) << 1 | varies);
+  return cached_kernel(spec.formula.has(Op::reduce) ? "reduce" : "map", key,
+                       [&](Builder& builder) { Generator(builder, spec).run(); });
+}
+
+}  // namespace kiln::cpu

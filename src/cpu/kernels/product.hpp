@@ -1,0 +1,71 @@
+// A matrix product on one thread, cut into register tiles. Every nest that multiplies matrices is built on it.
+#pragma once
+
+#include "cpu/kernels/routine.hpp"
+#include "cpu/kernels/tile_kernel.hpp"
+
+namespace kiln::cpu {
+
+/// Rows are shared evenly, so tiles are `tile_rows` high or one less. Only the last tile of a row is narrower.
+struct Tiling {
+  int64_t rows = 0, columns = 0;
+  int tile_rows = 1, tile_vectors = 1;
+
+  /// The legal tiling that takes the fewest cycles. Lists of taps need a register for each row.
+  static Tiling choose(int64_t rows, int64_t columns, bool lists = false);
+  /// For each step of the depth.
+  double cycles() const;
+
+  int64_t tile_columns() const { return int64_t{tile_vectors} * machine().lanes(); }
+  int64_t row_tiles() const { return ceil_div(rows, tile_rows); }
+  int64_t column_tiles() const { return ceil_div(columns, tile_columns()); }
+  int64_t tall_tiles() const { return rows - row_tiles() * (tile_rows - 1); }
+  int64_t first_row(int64_t tile) const { return tile * (tile_rows - 1) + std::min(tile, tall_tiles()); }
+  Range rows_of(Range tiles) const { return {first_row(tiles.first), first_row(tiles.end)}; }
+  Range columns_of(Range tiles) const {
+    return {tiles.first * tile_columns(), std::min(tiles.end * tile_columns(), columns)};
+  }
+  std::string name() const;
+};
+
+class Product {
+ public:
+  enum class Order : uint8_t {
+    rows_first,     ///< A row of tiles at a time: for a B that stays in the first cache.
+    columns_first,  ///< A strip of B at a time, against all the rows.
+    streaming,      ///< The same, and the next strip is fetched from memory meanwhile.
+  };
+  static constexpr size_t max_operands = 20;
+  /// As TileKernelSpec::Operand numbers them.
+  using Addresses = std::array<Pointer, max_operands>;
+
+  Product() = default;
+  /// With no kernels: it only moves addresses.
+  Product(const ProductLayout& layout, const Tiling& tiling)
+      : tiling_(tiling), lanes_(machine().lanes()), steps_(operand_steps(layout)) {}
+  Product(const ProductLayout& layout, const Tiling& tiling, int64_t depth, Order order);
+
+  struct Block {
+    Range row_tiles, column_tiles;
+    Pointer next_b = 0;   ///< The strip that will be wanted after this block's last, if it isn't the one beside it.
+    int64_t repeats = 1;  ///< For tiny products: how many there are, each `repeat_steps` after the last.
+    const Addresses* repeat_steps = nullptr;
+  };
+  /// The addresses are those of the block's first row and column.
+  void run(const Addresses& addresses, const Block& block) const;
+  void run(const Addresses& addresses) const { run(addresses, {{0, row_tiles_}, {0, column_tiles_}}); }
+
+  /// Moves the addresses by rows and by columns, which make whole vectors.
+  void move(Addresses& addresses, int64_t rows, int64_t columns) const;
+  size_t operands() const { return steps_.size(); }
+
+ private:
+  Tiling tiling_;
+  Order order_ = Order::columns_first;
+  int64_t depth_ = 0, row_tiles_ = 0, tall_tiles_ = 0, column_tiles_ = 0, wide_tiles_ = 0, strip_bytes_ = 0, taps_ = 1;
+  int lanes_ = 1;
+  std::vector<OperandSteps> steps_;
+  KernelPointer kernels_[2][2];  ///< Tall or short; wide or narrow.
+};
+
+}  // namespace kiln::cpu

@@ -1,0 +1,40 @@
+#include "cpu/kernels/routine.hpp"
+
+#include <exception>
+
+#include "base/executor.hpp"
+#include "base/float_mode.hpp"
+
+namespace kiln::cpu {
+
+int64_t wanted_tasks(double cycles, int threads) {
+  constexpr double least_cycles = 8000;
+  constexpr int64_t most_for_a_thread = 8;
+  const auto affordable = static_cast<int64_t>(std::min(cycles / least_cycles, 1e9));
+  if (threads == 1 || affordable < 2) return 1;
+  return affordable < threads ? affordable : threads * std::min(affordable / threads, most_for_a_thread);
+}
+
+void TaskRoutine::run(const Pointer* operands, const graph::RunContext& context) const {
+  const auto scratch = reinterpret_cast<Pointer>(context.scratch);
+  const auto workers = static_cast<int>(std::min<int64_t>(context.threads, tasks));
+  if (workers == 1 || !threaded) {
+    const FloatMode mode(flush_denormals);
+    for (int64_t task = 0; task < tasks; ++task) run_task(task, operands, scratch);
+    return;
+  }
+
+  std::atomic_flag failed;
+  std::exception_ptr failure;
+  share_out(context.executor, workers, tasks, [&](int worker, const auto& next) {
+    const FloatMode mode(flush_denormals);
+    try {
+      for (int64_t task = next(); task >= 0; task = next()) run_task(task, operands, scratch + worker * scratch_bytes);
+    } catch (...) {
+      if (!failed.test_and_set()) failure = std::current_exception();
+    }
+  });
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace kiln::cpu

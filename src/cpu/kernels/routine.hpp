@@ -1,0 +1,42 @@
+#pragma once
+
+#include "base/memory.hpp"
+#include "graph/target.hpp"
+
+namespace kiln::cpu {
+
+/// Addresses are integers here, as kernels take them.
+using Pointer = int64_t;
+
+struct Range {
+  int64_t first = 0, end = 0;
+  int64_t size() const { return end - first; }
+  friend bool operator==(const Range&, const Range&) = default;
+};
+
+/// Part `index` of `count` nearly equal parts of 0 to `total`.
+inline Range part_of(int64_t total, int64_t count, int64_t index) {
+  return {total * index / count, total * (index + 1) / count};
+}
+
+/// How many tasks to cut work into, given the cycles that it takes: 1 if waking threads would cost more than it saves,
+/// and otherwise several for each thread, so that a slow one can be helped.
+int64_t wanted_tasks(double cycles, int threads);
+
+/// A routine made of tasks that share nothing but their inputs.
+class TaskRoutine : public graph::Routine {
+ public:
+  void run(const Pointer* operands, const graph::RunContext& context) const final;
+  virtual void run_task(int64_t task, const Pointer* operands, Pointer scratch) const = 0;
+
+  bool flush_denormals = false;
+  bool threaded = true;
+
+ protected:
+  /// Sets a part of each thread's scratch aside, and returns its offset.
+  int64_t reserve_scratch(int64_t bytes) {
+    return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, cache_line));
+  }
+};
+
+}  // namespace kiln::cpu

@@ -1,0 +1,48 @@
+// The kernel of every contraction: a tile of results held in registers, with rows of A broadcast against vectors of B.
+#pragma once
+
+#include "cpu/kernels/emit.hpp"
+
+namespace kiln::cpu {
+
+/// How the operands of a product lie, in floats. The sum runs over taps, and within each over the depth.
+struct ProductLayout {
+  enum class Taps : uint8_t {
+    none,
+    offsets,  ///< A table gives each tap's distance in bytes, the same for all rows.
+    lists,    ///< Each row has a list of its taps' addresses, and A's own address is an offset from those.
+  };
+
+  Taps taps = Taps::none;
+  int64_t tap_count = 1;
+  int64_t a_row_stride = 0, a_depth_stride = 1;
+  int64_t b_depth_stride = 0, b_vector_stride = 0, b_tap_stride = 0;
+  bool b_padded = false;  ///< Whether B's last vector may be read whole.
+  Epilogue epilogue;
+};
+
+struct TileKernelSpec {
+  static constexpr int unroll = 4, most_fixed_depth = 16;
+
+  int rows, columns;
+  int64_t depth;  ///< Code depends only on its remainder, unless it is small.
+  bool inner_is_columns;
+  bool prefetches_b;
+
+  /// The kernel has two loops over tiles. The inner steps to the next tile along rows or columns. The outer moves each
+  /// address by its own argument. The addresses are those of A, B, the taps' table, and then the streams.
+  enum Argument { outer_count, inner_count, depth_blocks, prefetch_address, prefetch_step, first_address };
+  enum Operand { a, b, table, first_stream };
+  static int address(size_t operand) { return first_address + 2 * static_cast<int>(operand); }
+  static int outer_step(size_t operand) { return address(operand) + 1; }
+};
+
+KernelPointer tile_kernel(const ProductLayout& layout, const TileKernelSpec& spec);
+
+/// The bytes by which each address moves from one row to the next, and from one whole vector to the next.
+struct OperandSteps {
+  int64_t row, vector;
+};
+std::vector<OperandSteps> operand_steps(const ProductLayout& layout);
+
+}  // namespace kiln::cpu

@@ -1,0 +1,196 @@
+#include "cpu/kernels/window.hpp"
+
+#include "base/errors.hpp"
+#include "cpu/kernels/window_kernel.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+using Spec = WindowKernelSpec;
+
+class WindowRoutine final : public TaskRoutine {
+ public:
+  WindowRoutine(const ops::Step& step, int threads)
+      : geometry_(geometry_of(step)),
+        source_(step.sources[0]),
+        extents_(step.extents),
+        first_stream_(first_stream(step)),
+        last_(geometry_.kernel.size() - 1),
+        lines_(without(subrange(extents_, 0, last_ + 2), 2U)) {
+    const int line_axis = last_ + 2;
+    spec_.channel_lanes = has_channel_lanes(step);
+    if (const auto* pooling = step.as<ops::Pooling>())
+      spec_.reducer = pooling->reducer;
+    else
+      spec_.group = static_cast<int>(step.sources[1].shape[1]);
+    spec_.channels = spec_.channel_lanes || spec_.group ? extents_[1] : 0;
+    spec_.stride = geometry_.strides[last_];
+    spec_.dilation = geometry_.dilations[last_];
+    spec_.pixel_stride = source_.strides[line_axis];
+    spec_.epilogue = spec_.channel_lanes ? Epilogue::of(step, line_axis, 1) : Epilogue::of(step, -1, line_axis);
+    for (int axis = 0; axis <= last_; ++axis)
+      if (axis == last_ ? geometry_.kernel[axis] > most_unrolled_taps
+                        : geometry_.kernel[axis] > 1 || needs_clipping(axis))
+        looped_axes_.push_back(axis);
+    spec_.tap_loops = looped_axes_.size();
+
+    // Over the extents, in bytes. The source moves by the stride for each output.
+    steps_ = {source_.strides, replaced(Dims::filled(extents_.size(), 0), 2U, 1)};
+    for (int axis = 0; axis <= last_; ++axis) steps_[Spec::source][axis + 2] *= geometry_.strides[axis];
+    for (Dims& steps : steps_)
+      for (int64_t& stride : steps) stride *= float_bytes;
+    for (const ops::Access& operand : stream_operands(step))
+      for (int64_t& stride : steps_.emplace_back(operand.strides)) stride *= size_of(operand.dtype);
+
+    choose_segments();
+    kernel_ = window_kernel(spec_);
+    choose_tasks(threads);
+    works_in_place = true;
+  }
+
+  void run_task(int64_t task, const Pointer* operands, Pointer) const override {
+    const Range blocks = part_of(blocks_, block_parts_, task % block_parts_);
+    const Range channels =
+        spec_.channel_lanes ? Range{0, 1} : part_of(extents_[1], channel_parts_, task / block_parts_ % channel_parts_);
+    const Range lines = part_of(element_count(lines_), line_parts_, task / block_parts_ / channel_parts_);
+    int64_t arguments[max_arguments];
+    for (int64_t index = 0, first = 0; index < std::ssize(repeats_); first += repeats_[index++])
+      arguments[Spec::first_segment + index] =
+          std::min(first + repeats_[index], blocks.end) - std::max(first, blocks.first);
+    const int line_axis = last_ == 0 ? 0 : last_ + 1;  // The axis along which lines follow one another.
+    for (size_t i = 0; i < steps_.size(); ++i) {
+      arguments[spec_.outer_step(i, 0)] = steps_[i][1];
+      arguments[spec_.outer_step(i, 1)] = steps_[i][line_axis];
+    }
+
+    // Planes go through the cache a few at a time, since their first and last lines are separate calls.
+    const int64_t plane_bytes = element_count(subrange(source_.shape, 2, last_ + 3)) * float_bytes;
+    const int64_t batch = std::max<int64_t>(machine().l1_bytes / 4 / plane_bytes, 1);
+    for (int64_t channel = channels.first; channel < channels.end; channel += batch) {
+      arguments[Spec::first_outer_count] = std::min(batch, channels.end - channel);
+      for (int64_t line = lines.first; line < lines.end; line += arguments[Spec::first_outer_count + 1]) {
+        Dims index = index_at(line, lines_);
+        index.insert(1, channel);
+        index.push_back(blocks.first * block_outputs_);
+        arguments[Spec::first_outer_count + 1] = std::min(lines.end - line, like_lines(line_axis, index[line_axis]));
+        for (size_t i = 0; i < steps_.size(); ++i)
+          arguments[spec_.address(i)] = operands[i < Spec::first_stream ? i : first_stream_ + i - Spec::first_stream] +
+                                        offset_of(index, steps_[i]);
+        set_taps(index, arguments);
+        (*kernel_)(arguments);
+      }
+    }
+  }
+
+  std::string plan() const override {
+    return text("vectors of {}, blocks of {} pixels", spec_.channel_lanes ? "channels" : "pixels", block_outputs_);
+  }
+
+ private:
+  static constexpr int max_arguments = Spec::first_segment + 4 * most_unrolled_taps + 4 + 3 * graph::max_operands;
+
+  Range taps_of(int axis, int64_t output) const {
+    const auto [first, end] = geometry_.taps_inside(axis, output, 0, source_.shape[axis + 2]);
+    return {first, end};
+  }
+  bool needs_clipping(int axis) const {
+    return taps_of(axis, 0).size() == 0 || taps_of(axis, extents_[axis + 2] - 1).size() == 0;
+  }
+
+  /// How many lines from this one on have the same taps.
+  int64_t like_lines(int line_axis, int64_t line) const {
+    if (line_axis == 0) return extents_[0] - line;
+    const int axis = line_axis - 2;
+    if (taps_of(axis, line).size() < geometry_.kernel[axis]) return 1;
+    const int64_t room = source_.shape[line_axis] - 1 - geometry_.source_index(axis, line, geometry_.kernel[axis] - 1);
+    return std::min(room / geometry_.strides[axis] + 1, extents_[line_axis] - line);
+  }
+
+  void set_taps(const Dims& index, int64_t* arguments) const {
+    int64_t weights_step = spec_.group * spec_.channels * float_bytes;
+    for (int axis = last_, loop = spec_.tap_loops - 1; axis >= 0; weights_step *= geometry_.kernel[axis--]) {
+      const int64_t pixel_step = source_.strides[axis + 2] * float_bytes;
+      arguments[spec_.address(Spec::source)] -= geometry_.pad_before[axis] * pixel_step;
+      if (loop < 0 || looped_axes_[loop] != axis) continue;
+      const Range taps = taps_of(axis, index[axis + 2]);
+      arguments[Spec::tap_argument(loop, Spec::tap_count)] = taps.size();
+      arguments[spec_.address(Spec::source)] += taps.first * (arguments[Spec::tap_argument(loop, Spec::source_step)] =
+                                                                  geometry_.dilations[axis] * pixel_step);
+      arguments[spec_.address(Spec::weights)] +=
+          taps.first * (arguments[Spec::tap_argument(loop, Spec::weights_step)] = weights_step);
+      --loop;
+    }
+  }
+
+  void choose_segments() {
+    const int64_t width = extents_.back(), size = source_.shape.back(), registers = machine().vector_registers;
+    const int64_t taps = geometry_.kernel[last_] > most_unrolled_taps ? 1 : geometry_.kernel[last_];
+    const int64_t pixels_a_vector = spec_.channel_lanes ? 1 : machine().lanes(),
+                  vectors = ceil_div(width, pixels_a_vector);
+    const int64_t room =
+        spec_.channel_lanes && spec_.group ? registers - 1 - std::min(taps, registers / 2 - 1) : registers / 2;
+    block_outputs_ = ceil_div(vectors, ceil_div(vectors, std::min(room, registers * 3 / 4))) * pixels_a_vector;
+    blocks_ = ceil_div(width, block_outputs_);
+    Spec::Segment segment;
+    for (int64_t first = 0; first < width; first += block_outputs_) {
+      segment.outputs = std::min(block_outputs_, width - first);
+      segment.inside.clear();
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        const auto outputs_below = [&](int64_t index) {
+          return std::clamp<int64_t>(ceil_div(index - geometry_.source_index(last_, first, tap), spec_.stride), 0,
+                                     segment.outputs);
+        };
+        segment.inside.push_back({outputs_below(0), outputs_below(size)});
+      }
+      if (spec_.segments.empty() || spec_.segments.back() != segment) {
+        spec_.segments.push_back(segment);
+        repeats_.push_back(0);
+      }
+      ++repeats_.back();
+    }
+  }
+
+  void choose_tasks(int threads) {
+    const double vectors = static_cast<double>(element_count(extents_)) / machine().lanes();
+    const int64_t wanted = wanted_tasks(
+        vectors * (3 + 0.6 * static_cast<double>(element_count(geometry_.kernel) * std::max(spec_.group, 1))), threads);
+    const int64_t lines = element_count(lines_);
+    line_parts_ = spec_.channel_lanes ? std::min(lines, wanted) : extents_[0];
+    if (!spec_.channel_lanes) channel_parts_ = std::min(extents_[1], ceil_div(wanted, line_parts_));
+    line_parts_ = std::clamp(ceil_div(wanted, channel_parts_), line_parts_, lines);
+    block_parts_ = std::min(blocks_, ceil_div(wanted, line_parts_ * channel_parts_));
+    tasks = line_parts_ * channel_parts_ * block_parts_;
+    threaded = wanted > 1;
+  }
+
+  const ops::Geometry geometry_;
+  const ops::Source source_;
+  const Dims extents_;
+  const size_t first_stream_;
+  const int last_;    ///< Of the sliding axes.
+  const Dims lines_;  ///< The batch, and the spatial axes but the last.
+  Spec spec_;
+  KernelPointer kernel_;
+  Dims looped_axes_;
+  std::vector<Dims> steps_;
+  std::vector<int64_t> repeats_;  ///< The blocks in each segment.
+  int64_t block_outputs_ = 0, blocks_ = 0;
+  int64_t line_parts_ = 1, channel_parts_ = 1, block_parts_ = 1;
+};
+
+}  // namespace
+
+const ops::Geometry& geometry_of(const ops::Step& step) {
+  return step.as<ops::Pooling>() ? step.as<ops::Pooling>()->geometry : step.as<ops::Convolution>()->geometry;
+}
+
+bool has_channel_lanes(const ops::Step& step) {
+  const bool grouped = step.as<ops::Convolution>() && step.sources[1].shape[1] > 1;
+  return grouped || (step.extents[1] > 1 && step.sources[0].strides[1] == 1);
+}
+
+std::unique_ptr<TaskRoutine> make_window(const ops::Step& step, int threads) {
+  return std::make_unique<WindowRoutine>(step, threads);
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,179 @@
+#include "cpu/kernels/window_kernel.hpp"
+
+#include <map>
+#include <numeric>
+
+namespace kiln::cpu {
+namespace {
+
+using expr::Op;
+using Spec = WindowKernelSpec;
+using Pointers = std::vector<Reg>;
+
+class Generator {
+ public:
+  Generator(Builder& builder, const Spec& spec)
+      : b_(builder), spec_(spec), lanes_(machine().lanes()), accumulator_(builder, spec.reducer, f32) {}
+
+  void run() {
+    Pointers pointers;
+    for (size_t i = 0; i < Spec::first_stream + spec_.epilogue.streams.size(); ++i)
+      pointers.push_back(b_.argument(spec_.address(i)));
+    outer_loop(0, pointers);
+  }
+
+ private:
+  /// Loops with its own copies of the pointers that move. `step(i)` gives each one's bytes, or no register.
+  template <class Step, class Body>
+  Pointers walk(Reg count, Pointers pointers, const Step& step, const Body& body) {
+    for (size_t i = 0; i < pointers.size(); ++i)
+      if (step(i)) pointers[i] = b_.variable(pointers[i]);
+    b_.loop(count, [&] {
+      body(pointers);
+      for (size_t i = 0; i < pointers.size(); ++i)
+        if (step(i)) b_.advance(pointers[i], step(i));
+    });
+    return pointers;
+  }
+  Reg bytes(int64_t count) { return count ? b_.scalar(count) : Reg{}; }
+  const Stream& stream(size_t operand) const { return spec_.epilogue.streams[operand - Spec::first_stream]; }
+
+  void outer_loop(int level, const Pointers& start) {
+    if (level == Spec::outer_loops) return line(start);
+    walk(
+        b_.argument(Spec::first_outer_count + level), start,
+        [&](size_t i) { return b_.argument(spec_.outer_step(i, level)); },
+        [&](const Pointers& pointers) { outer_loop(level + 1, pointers); });
+  }
+
+  void line(Pointers pointers) {
+    for (int index = 0; index < std::ssize(spec_.segments); ++index) {
+      const Spec::Segment& segment = spec_.segments[index];
+      const auto step = [&](size_t i) {
+        if (i < Spec::first_stream)
+          return bytes(i == Spec::source ? segment.outputs * spec_.stride * spec_.pixel_stride * float_bytes : 0);
+        return bytes(segment.outputs * (spec_.channel_lanes ? stream(i).row_bytes() : stream(i).lane_bytes()));
+      };
+      pointers = walk(b_.argument(Spec::first_segment + index), pointers, step,
+                      [&](const Pointers& at) { over_channels(segment, at); });
+    }
+  }
+
+  void over_channels(const Spec::Segment& segment, Pointers pointers) {
+    if (!spec_.channel_lanes) return block(segment, pointers, lanes_);
+    const auto step = [&](size_t i) {
+      return bytes(lanes_ * (i < Spec::first_stream ? float_bytes : stream(i).lane_bytes()));
+    };
+    if (spec_.channels >= lanes_)
+      pointers = walk(b_.scalar(spec_.channels / lanes_), pointers, step,
+                      [&](const Pointers& at) { block(segment, at, lanes_); });
+    if (spec_.channels % lanes_) block(segment, pointers, static_cast<int>(spec_.channels % lanes_));
+  }
+
+  void block(const Spec::Segment& segment, const Pointers& pointers, int channels) {
+    const int64_t pixels_a_vector = spec_.channel_lanes ? 1 : lanes_;
+    std::vector<Epilogue::Slot> slots;
+    for (int64_t pixel = 0; pixel < segment.outputs; pixel += pixels_a_vector) {
+      const auto pixels = static_cast<int>(std::min(pixels_a_vector, segment.outputs - pixel));
+      slots.push_back(spec_.channel_lanes ? Epilogue::Slot{accumulator_.start(), pixel, 0, channels}
+                                          : Epilogue::Slot{accumulator_.start(), 0, pixel, pixels});
+    }
+    tap_loop(0, {pointers[Spec::source], pointers[Spec::weights]}, [&](const Pointers& at) {
+      if (!spec_.channel_lanes) return taps_over_pixels(segment, slots, at);
+      for (int member = 0; member < std::max(spec_.group, 1); ++member) taps_over_channels(segment, slots, at, member);
+    });
+    spec_.epilogue.emit(b_, std::span(pointers).subspan(Spec::first_stream), slots);
+  }
+
+  void tap_loop(int level, const Pointers& start, const std::function<void(const Pointers&)>& body) {
+    if (level == spec_.tap_loops) return body(start);
+    const auto step = [&](size_t i) {
+      return i == Spec::weights && !spec_.group
+                 ? Reg{}
+                 : b_.argument(Spec::tap_argument(level, i == Spec::source ? Spec::source_step : Spec::weights_step));
+    };
+    walk(b_.argument(Spec::tap_argument(level, Spec::tap_count)), start, step,
+         [&](const Pointers& at) { tap_loop(level + 1, at, body); });
+  }
+
+  Address source_at(const Pointers& at, int64_t index) const {
+    return {at[Spec::source], index * spec_.pixel_stride * float_bytes};
+  }
+  Address weights_at(const Pointers& at, int64_t tap, int member) const {
+    return {at[Spec::weights], (tap * spec_.group + member) * spec_.channels * float_bytes};
+  }
+  void take(Reg state, Reg x, Reg weight) {
+    if (weight)
+      b_.update(state, Op::fma, weight, x, state);
+    else
+      accumulator_.add(state, x);
+  }
+
+  /// A few taps' weights wait in registers while each input is loaded once and serves every output that it reaches.
+  void taps_over_channels(const Spec::Segment& segment, const std::vector<Epilogue::Slot>& slots, const Pointers& at,
+                          int member) {
+    const int64_t taps = std::ssize(segment.inside),
+                  room = std::max<int64_t>(machine().vector_registers - std::ssize(slots) - 1, 1);
+    const int64_t batch = spec_.group ? ceil_div(taps, ceil_div(taps, room)) : taps;
+    const int channels = slots[0].lanes;
+    std::vector<int> same_member(lanes_);
+    for (int lane = 0; lane < lanes_ && spec_.group; ++lane)
+      same_member[lane] = lane / spec_.group * spec_.group + member;
+
+    for (int64_t first = 0; first < taps; first += batch) {
+      std::map<int64_t, std::vector<std::pair<Reg, Reg>>> uses;
+      for (int64_t tap = first; tap < std::min(first + batch, taps); ++tap) {
+        const Reg weight = spec_.group ? b_.load(f32, weights_at(at, tap, member), channels) : Reg{};
+        for (int64_t output = segment.inside[tap].first; output < segment.inside[tap].end; ++output)
+          uses[output * spec_.stride + tap * spec_.dilation].emplace_back(slots[output].value, weight);
+      }
+      for (const auto& [index, users] : uses) {
+        Reg x = b_.load(f32, source_at(at, index), channels);
+        if (spec_.group > 1) x = b_.shuffle(x, same_member);
+        for (const auto& [state, weight] : users) take(state, x, weight);
+      }
+    }
+  }
+
+  void taps_over_pixels(const Spec::Segment& segment, const std::vector<Epilogue::Slot>& slots, const Pointers& at) {
+    for (int64_t tap = 0; tap < std::ssize(segment.inside); ++tap) {
+      const Reg weight = spec_.group ? b_.broadcast(f32, weights_at(at, tap, 0)) : Reg{};
+      for (const Epilogue::Slot& slot : slots) {
+        const auto lane_of = [&](int64_t output) {
+          return static_cast<int>(std::clamp<int64_t>(output - slot.first_lane, 0, slot.lanes));
+        };
+        const int first = lane_of(segment.inside[tap].first), end = lane_of(segment.inside[tap].end);
+        if (first >= end) continue;
+        Reg x = load(b_, {f32, source_at(at, (slot.first_lane + first) * spec_.stride + tap * spec_.dilation),
+                          end - first, spec_.stride * spec_.pixel_stride});
+        if (first > 0) {
+          std::vector<int> shifted(lanes_);
+          std::iota(shifted.begin() + first, shifted.end(), 0);
+          x = b_.shuffle(x, shifted);
+        }
+        take(slot.value, end - first < slot.lanes ? keep_lanes(b_, f32, x, first, end, accumulator_.identity()) : x,
+             weight);
+      }
+    }
+  }
+
+  Builder& b_;
+  const Spec& spec_;
+  const int lanes_;
+  const Accumulator accumulator_;
+};
+
+}  // namespace
+
+KernelPointer window_kernel(const Spec& spec) {
+  Key key;
+  key << spec.channel_lanes << static_cast<int>(spec.reducer) << spec.group << spec.channels << spec.stride
+      << spec.dilation << spec.pixel_stride << spec.tap_loops << spec.epilogue << std::ssize(spec.segments);
+  for (const Spec::Segment& segment : spec.segments) {
+    key << segment.outputs;
+    for (const Range& range : segment.inside) key << range.first << range.end;
+  }
+  return cached_kernel("window", key, [&](Builder& builder) { Generator(builder, spec).run(); });
+}
+
+}  // namespace kiln::cpu

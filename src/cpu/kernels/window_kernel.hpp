@@ -1,0 +1,51 @@
+// The kernel of the window nest: pooling, and convolution with small groups.
+//
+// It walks one line of outputs in blocks that it holds in registers. The taps along that line are unrolled, and a block
+// at an edge is generated without those that fall in the padding. Taps along other axes are loops, which the caller
+// shortens at the edges.
+#pragma once
+
+#include "cpu/kernels/emit.hpp"
+#include "cpu/kernels/routine.hpp"
+
+namespace kiln::cpu {
+
+struct WindowKernelSpec {
+  /// Blocks of one kind: their number of outputs, and for each tap the range of those for which it is inside.
+  struct Segment {
+    int64_t outputs;
+    std::vector<Range> inside;
+    friend bool operator==(const Segment&, const Segment&) = default;
+  };
+
+  /// Whether a vector holds channels of one pixel. If not, it holds pixels of the line, and the caller loops over
+  /// channels.
+  bool channel_lanes = true;
+  expr::Reducer reducer = expr::Reducer::sum;
+  int group = 0;  ///< Channels in a group; 0 for pooling, which has no weights.
+  int64_t channels = 0;
+  int64_t stride = 1, dilation = 1;
+  int64_t pixel_stride = 0;  ///< Of the source, in floats.
+  int tap_loops = 0;
+  std::vector<Segment> segments;
+  Epilogue epilogue;  ///< Its rows are the line's pixels, where lanes are channels.
+
+  // Two outer loops move every address. The addresses are the source's, the weights' and then the streams'.
+  static constexpr int outer_loops = 2, most_tap_loops = 3;
+  enum Argument {
+    first_outer_count = 0,
+    first_tap_loop = outer_loops,
+    first_segment = first_tap_loop + 3 * most_tap_loops
+  };
+  enum TapArgument { tap_count, source_step, weights_step };
+  enum Operand { source, weights, first_stream };
+  static int tap_argument(int loop, int which) { return first_tap_loop + 3 * loop + which; }
+  int address(size_t operand) const {
+    return first_segment + static_cast<int>(segments.size() + operand * (1 + outer_loops));
+  }
+  int outer_step(size_t operand, int loop) const { return address(operand) + 1 + loop; }
+};
+
+KernelPointer window_kernel(const WindowKernelSpec& spec);
+
+}  // namespace kiln::cpu

@@ -1,0 +1,72 @@
+#include "graph/describe.hpp"
+
+namespace kiln::graph {
+namespace {
+
+std::string sizes(const Dims& dims) {
+  std::string list;
+  for (int64_t size : dims) list += (list.empty() ? "" : "x") + std::to_string(size);
+  return list;
+}
+
+double distinct_bytes(const ops::Access& access, const Dims& shape, bool packed = false) {
+  double bytes = access.buffer == ops::Access::no_buffer ? 0 : size_of(access.dtype);
+  for (int axis = 0; axis < shape.size(); ++axis)
+    bytes *= access.strides[axis] || packed ? static_cast<double>(shape[axis]) : 1;
+  return bytes;
+}
+
+std::string window_of(const ops::Geometry& geometry) {
+  return text("kernel {} stride {}", sizes(geometry.kernel), sizes(geometry.strides));
+}
+
+}  // namespace
+
+StepInfo describe(const ops::Step& step, const ops::Network& network) {
+  StepInfo info{.problem = sizes(step.extents)};
+  int64_t flops_each = 0;
+  if (step.as<ops::Loops>()) {
+    info.nest = step.reduced() ? "reduce" : "map";
+    if (step.reduced()) info.problem += " over " + sizes(without(step.extents, ~step.reduced()));
+    flops_each = step.formula.cost();
+  } else if (step.as<ops::Matmul>()) {
+    info.nest = "contract";
+    info.problem += text(" depth {}", step.sources[0].shape.back());
+    flops_each = 2 * step.sources[0].shape.back();
+  } else if (const auto* conv = step.as<ops::Convolution>()) {
+    info.nest = conv->groups > 1 && conv->groups == step.extents[1] ? "window" : "contract";
+    info.problem += text(" from {} {}", step.sources[0].shape[1], window_of(conv->geometry));
+    if (conv->groups > 1) info.problem += text(" groups {}", conv->groups);
+    flops_each = 2 * step.sources[1].shape[1] * element_count(conv->geometry.kernel);
+  } else if (const auto* pool = step.as<ops::Pooling>()) {
+    info.nest = "window";
+    info.problem += " " + window_of(pool->geometry);
+    flops_each = element_count(pool->geometry.kernel);
+  } else if (const auto* attention = step.as<ops::Attention>()) {
+    const Dims& k = step.sources[1].shape;
+    info.nest = "attention";
+    info.problem += text(" keys {}x{}{}", k[k.size() - 2], k.back(), attention->causal ? " causal" : "");
+    flops_each =
+        2 * k[k.size() - 2] * (k.back() + step.extents.back()) / step.extents.back() / (attention->causal ? 2 : 1);
+  } else {
+    info.nest = step.as<ops::Scan>() ? "scan" : "check";
+  }
+  info.flops = static_cast<double>(flops_each) * static_cast<double>(element_count(step.extents));
+
+  for (const ops::Source& source : step.sources) info.bytes += distinct_bytes(source, source.shape, source.packed);
+  for (const auto* operands : {&step.inputs, &step.outputs})
+    for (const ops::Access& access : *operands) info.bytes += distinct_bytes(access, step.extents);
+
+  std::string_view last;
+  for (int id : step.nodes) {
+    const ops::Node& node = network.nodes[id];
+    if (info.label.empty()) info.label = node.label;
+    const bool only_moves = node.op->copies(0) && node.op->role(0) == ops::Role::fused && !last.empty();
+    if (!only_moves) info.operators += (last.empty() ? "" : "+") + std::string(last = node.op->name());
+  }
+  if (step.as<ops::Loops>() && step.formula.cost() == 0)
+    info.operators = last.empty() ? "copy" : "copy for " + info.operators;
+  return info;
+}
+
+}  // namespace kiln::graph

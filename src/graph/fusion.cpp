@@ -1,0 +1,156 @@
+#include "graph/fusion.hpp"
+
+#include <algorithm>
+
+namespace kiln::graph {
+namespace {
+
+using expr::Expr;
+using ops::Access;
+using ops::Step;
+
+constexpr size_t max_epilogue_operands = 12;
+constexpr int sibling_distance = 6;
+
+bool has_epilogue(const Step& step) { return !step.sources.empty() && !step.formula.results.empty(); }
+
+void append_nodes(Step& step, const std::vector<int>& nodes) {
+  for (int node : nodes)
+    if (std::ranges::find(step.nodes, node) == step.nodes.end()) step.nodes.push_back(node);
+}
+
+/// The nest with the map as more epilogue, if the map reads each of its results once, through input `link`.
+std::optional<Step> with_epilogue(const Step& nest, const Step& map, int link) {
+  const Access &written = nest.outputs[0], &read = map.inputs[link];
+  if (read.offset != written.offset || read.dtype != written.dtype || !is_dense(nest.extents, written.strides) ||
+      !is_dense(map.extents, read.strides) || element_count(map.extents) != element_count(nest.extents))
+    return std::nullopt;
+
+  // Both walk the same memory, so listing each one's axes in its order turns the map's axes into the nest's.
+  const Dims map_order = memory_order(map.extents, read.strides),
+             nest_order = memory_order(nest.extents, written.strides);
+  std::vector<Access> operands = map.inputs;
+  operands.push_back(map.outputs[0]);
+  for (Access& operand : operands) {
+    const auto strides = reshaped_strides(permuted(map.extents, map_order), permuted(operand.strides, map_order),
+                                          permuted(nest.extents, nest_order));
+    if (!strides) return std::nullopt;
+    operand.strides = permuted(*strides, inverse_order(nest_order));
+  }
+
+  Step fused = nest;
+  fused.outputs = {operands.back()};
+  const Expr result = convert(fused.formula.at(nest.formula.results[0]), written.dtype);
+  fused.formula.results = {import_formula(fused.formula, fused.inputs, map.formula, operands,
+                                          [&](int, const expr::Node& node) {
+                                            return node.op == expr::Op::load && static_cast<int>(node.bits) == link
+                                                       ? result
+                                                       : Expr{};
+                                          })[0]
+                               .id};
+  append_nodes(fused, map.nodes);
+  return fused;
+}
+
+class Fuser {
+ public:
+  Fuser(ops::Schedule& schedule, const Target& target)
+      : schedule_(schedule),
+        steps_(schedule.steps),
+        target_(target),
+        uses_(schedule.buffers.size()),
+        gone_(steps_.size()) {
+    for (const Step& step : steps_) {
+      step.for_each_read([&](const Access& access) {
+        if (access.buffer != Access::no_buffer) ++uses_[access.buffer].reads;
+      });
+      for (const Access& output : step.outputs) ++uses_[output.buffer].writes;
+    }
+  }
+
+  void run() {
+    for (int index = 0; index < std::ssize(steps_); ++index) {
+      int final_place = index;
+      if (steps_[index].reduced())
+        final_place = join_sibling(index);
+      else if (steps_[index].as<ops::Loops>())
+        absorb_into_nest(index);
+      for (const Access& output : steps_[final_place].outputs)
+        uses_[output.buffer].writer = std::max(uses_[output.buffer].writer, final_place);
+    }
+    std::vector<Step> kept;
+    kept.reserve(steps_.size());
+    for (size_t index = 0; index < steps_.size(); ++index)
+      if (!gone_[index]) kept.push_back(std::move(steps_[index]));
+    steps_ = std::move(kept);
+  }
+
+ private:
+  struct Use {
+    int reads = 0, writes = 0;
+    int writer = -1;  ///< The last so far.
+  };
+
+  int writer_of(const Access& access) const {
+    return access.buffer == Access::no_buffer ? -1 : uses_[access.buffer].writer;
+  }
+
+  /// The nest moves down to the map's place, where all of the map's other inputs are ready.
+  void absorb_into_nest(int index) {
+    const Step& map = steps_[index];
+    if (map.formula.has(expr::Op::load_at) || map.formula.has(expr::Op::position)) return;
+    std::optional<Step> best;
+    int best_writer = -1;
+    for (int link = 0; link < std::ssize(map.inputs); ++link) {
+      const int writer = writer_of(map.inputs[link]), buffer = map.inputs[link].buffer;
+      if (writer <= best_writer || !has_epilogue(steps_[writer]) || uses_[buffer].reads != 1 ||
+          uses_[buffer].writes != 1 || schedule_.buffers[buffer].kind != ops::Buffer::Kind::temporary ||
+          schedule_.buffers[buffer].is_kept)
+        continue;
+      std::optional<Step> fused = with_epilogue(steps_[writer], map, link);
+      if (!fused || fused->inputs.size() > max_epilogue_operands || !target_.can_fuse(steps_[writer], *fused)) continue;
+      best = std::move(fused);
+      best_writer = writer;
+    }
+    if (!best) return;
+    gone_[best_writer] = true;
+    steps_[index] = std::move(*best);
+  }
+
+  /// Moves a reduction up into a recent one over the same rows of the same tensor. Returns where it ends up.
+  int join_sibling(int index) {
+    const Step& step = steps_[index];
+    int ready = -1;
+    for (const Access& input : step.inputs) ready = std::max(ready, writer_of(input));
+    if (step.formula.has(expr::Op::load_at)) return index;  // It must stay behind the check of its indices.
+    for (int earlier = index - 1; earlier > ready && earlier >= index - sibling_distance; --earlier) {
+      Step& sibling = steps_[earlier];
+      const auto is_shared = [&](const Access& input) {
+        return input.buffer != Access::no_buffer && std::ranges::find(sibling.inputs, input) != sibling.inputs.end();
+      };
+      if (gone_[earlier] || sibling.reduced() != step.reduced() || sibling.extents != step.extents ||
+          sibling.formula.width() != step.formula.width() || std::ranges::none_of(step.inputs, is_shared) ||
+          sibling.inputs.size() + sibling.outputs.size() + step.inputs.size() > 2 * max_epilogue_operands)
+        continue;
+      sibling.formula.results.push_back(
+          import_formula(sibling.formula, sibling.inputs, step.formula, step.inputs)[0].id);
+      sibling.outputs.push_back(step.outputs[0]);
+      append_nodes(sibling, step.nodes);
+      gone_[index] = true;
+      return earlier;
+    }
+    return index;
+  }
+
+  ops::Schedule& schedule_;
+  std::vector<Step>& steps_;
+  const Target& target_;
+  std::vector<Use> uses_;
+  std::vector<bool> gone_;
+};
+
+}  // namespace
+
+void fuse_steps(ops::Schedule& schedule, const Target& target) { Fuser(schedule, target).run(); }
+
+}  // namespace kiln::graph

@@ -1,0 +1,139 @@
+#include "graph/lowering.hpp"
+
+#include "ops/host.hpp"
+
+namespace kiln::graph {
+
+using ops::Field;
+using ops::Node;
+using ops::Role;
+
+Lowerer::Lowerer(std::shared_ptr<const ops::Network> network)
+    : network_(std::move(network)), facts_(network_->nodes.size()) {
+  const std::vector<Node>& nodes = network_->nodes;
+  for (int port = 0; port < std::ssize(network_->outputs); ++port)
+    facts_[network_->outputs[port].node].outputs.push_back(port);
+
+  // A node's home is the node whose step computes it. Going backwards, each reader offers its own home.
+  constexpr int no_home = -1;
+  std::vector<int> home(nodes.size(), no_home), readers(nodes.size());
+  std::vector<bool> home_reduces(nodes.size()), is_reduced(nodes.size());
+  for (int id = static_cast<int>(nodes.size()) - 1; id >= 0; --id) {
+    const Node& node = nodes[id];
+    Facts& facts = facts_[id];
+    facts.is_read |= !facts.outputs.empty();
+    if (facts.is_shared || !facts.outputs.empty() || home[id] == no_home) home[id] = id;
+    facts.enters_reduction = home_reduces[home[id]] && (is_reduced[id] || readers[id] > 1);
+    if (node.op && node.op->reduces()) home_reduces[home[id]] = true;
+
+    for (int i = 0; i < std::ssize(node.inputs); ++i) {
+      const int input = node.inputs[i];
+      const Role role = node.op->role(i);
+      if (role == Role::sizes || (facts.on_host && role != Role::shape)) facts_[input].on_host = true;
+      if (role == Role::sizes || role == Role::shape || !facts.is_read) continue;
+      const int offered = role == Role::fused ? home[id] : id;
+      facts_[input].is_read = true;
+      facts_[input].is_shared |= readers[input]++ > 0 && (home[input] != offered || role != Role::fused);
+      home[input] = role == Role::fused ? offered : no_home;
+      is_reduced[input] = is_reduced[input] || node.op->reduces();
+    }
+  }
+}
+
+namespace {
+
+/// What is known of a node in one lowering.
+struct State {
+  ops::TensorType type;
+  std::optional<Tensor> computed;
+  const Tensor* elements = nullptr;
+  std::unique_ptr<Field> field;
+};
+
+}  // namespace
+
+ops::Schedule Lowerer::lower(Views inputs, const Place& place) const {
+  const std::vector<Node>& nodes = network_->nodes;
+  ops::Schedule schedule;
+  std::vector<State> states(nodes.size());
+  for (int port = 0; port < std::ssize(inputs); ++port) {
+    const View& view = inputs[port];
+    State& state = states[network_->inputs[port].node];
+    state.type = {view.dtype, view.shape};
+    const ops::Access access =
+        schedule.add_buffer({.kind = ops::Buffer::Kind::input, .port = port}, view.dtype, view.strides);
+    state.field = std::make_unique<Field>(Field::load(access, view.shape));
+    if (needs_elements(port)) state.elements = &state.computed.emplace(Tensor::copy_of(view));
+  }
+
+  // Only the graph's own constants become literals: one computed from sizes would make new code for each size.
+  const auto field_of = [&](int id) {
+    State& state = states[id];
+    if (!state.field && nodes[id].packed)
+      state.field = std::make_unique<Field>(Field::load(schedule.constant(*state.elements, true), state.type.shape));
+    if (!state.field)
+      state.field = std::make_unique<Field>(schedule.constant_field(*state.elements, nodes[id].constant.has_value()));
+    return state.field.get();
+  };
+
+  std::vector<ops::Argument> arguments;
+  std::vector<Field*> fields;
+  std::vector<ops::Access> destinations;
+  for (int id = 0; id < std::ssize(nodes); ++id) {
+    const Node& node = nodes[id];
+    const Facts& facts = facts_[id];
+    State& state = states[id];
+    if (node.constant) state.type = node.type, state.elements = &*node.constant;
+    schedule.current_node = node.op ? id : -1;
+
+    bool known = true;
+    arguments.clear();
+    for (int input : node.inputs) {
+      known &= (states[input].elements && !nodes[input].packed) ||
+               node.op->role(static_cast<int>(arguments.size())) == Role::shape;
+      arguments.push_back({states[input].type, states[input].elements});
+    }
+    if (node.op)
+      node.blamed([&] {
+        state.type = node.op->infer(arguments);
+        element_count(state.type.shape);
+        state.computed = node.op->from_shapes(arguments);
+        if (!state.computed && known && (facts.on_host || (facts.is_read && is_small(arguments, state.type))))
+          state.computed = evaluate_on_host(*node.op, arguments, state.type);
+        if (state.computed)
+          state.elements = &*state.computed;
+        else if (facts.on_host)
+          unsupported("a size depends on this operator's result");
+      });
+
+    destinations.clear();
+    for (int port : facts.outputs) destinations.push_back(place(schedule, port, state.type));
+    if (node.op && facts.is_read && !state.elements) {
+      schedule.destination = destinations.empty() ? std::nullopt : std::optional(destinations[0]);
+      fields.clear();
+      for (int input : node.inputs) {
+        const Role role = node.op->role(static_cast<int>(fields.size()));
+        fields.push_back(role == Role::sizes || role == Role::shape ? nullptr : field_of(input));
+      }
+      const ops::Lowering lowering{schedule, arguments, fields, state.type};
+      state.field = std::make_unique<Field>(node.blamed(
+          [&] { return element_count(state.type.shape) == 0 ? lowering.filled(0) : node.op->lower(lowering); }));
+      if (!state.field->is_load()) state.field->nodes.push_back(id);
+    }
+
+    for (const ops::Access& destination : destinations) {
+      Field& field = *field_of(id);
+      if (!field.is_load() || field.operands[0].buffer != destination.buffer) schedule.store_into(field, destination);
+      field = Field::load(destination, field.shape);
+    }
+    if (!node.op || !state.field) continue;
+    if (facts.is_shared ||
+        (facts.enters_reduction && !state.field->reduces && schedule.reads_awaited_buffer(*state.field)))
+      schedule.buffers[schedule.store(*state.field).buffer].awaits_epilogue = false;
+  }
+  schedule.current_node = -1;
+  schedule.destination.reset();
+  return schedule;
+}
+
+}  // namespace kiln::graph

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <kiln/program.hpp>
+
+#include "ops/network.hpp"
+
+namespace kiln::graph {
+
+/// Turns a network into steps, for particular inputs. What doesn't depend on their shapes is worked out once.
+class Lowerer {
+ public:
+  explicit Lowerer(std::shared_ptr<const ops::Network> network);
+
+  /// Whether sizes depend on this input's elements.
+  bool needs_elements(int input) const { return facts_[network_->inputs[input].node].on_host; }
+
+  /// `place(schedule, output, type)` says where an output goes.
+  using Place = std::function<ops::Access(ops::Schedule&, int output, const ops::TensorType&)>;
+  ops::Schedule lower(Views inputs, const Place& place) const;
+
+ private:
+  struct Facts {
+    bool on_host = false;  ///< A size depends on its elements.
+    bool is_read = false;
+    bool is_shared = false;         ///< Read by formulas that end in different steps, so it has to be stored.
+    bool enters_reduction = false;  ///< The last point at which it could still be a nest's epilogue.
+    std::vector<int> outputs;
+  };
+
+  std::shared_ptr<const ops::Network> network_;
+  std::vector<Facts> facts_;
+};
+
+}  // namespace kiln::graph

@@ -1,0 +1,114 @@
+#include "graph/plan.hpp"
+
+#include <chrono>
+#include <unordered_map>
+
+#include "base/executor.hpp"
+#include "base/memory.hpp"
+#include "graph/arena.hpp"
+#include "graph/describe.hpp"
+
+namespace kiln::graph {
+
+using Kind = ops::Buffer::Kind;
+
+Plan::Plan(ops::Schedule schedule, const Target& target, int threads, const ops::Network* network)
+    : network_(network), threads_(threads) {
+  std::vector<ops::Step> portable = std::exchange(schedule.steps, {});
+  schedule.steps.reserve(portable.size());
+  for (ops::Step& step : portable) {
+    schedule.current_node = step.nodes.empty() ? -1 : step.nodes[0];
+    target.legalize(schedule, std::move(step));
+  }
+
+  // A network repeats its layers, so most steps find their routine already built.
+  std::unordered_multimap<int64_t, size_t> built;
+  std::vector<bool> in_place;
+  for (const ops::Step& step : schedule.steps) {
+    const int64_t hash = element_count(step.extents) + static_cast<int64_t>(step.formula.nodes.size());
+    const auto [first, end] = built.equal_range(hash);
+    const auto same =
+        std::find_if(first, end, [&](const auto& entry) { return same_work(schedule.steps[entry.second], step); });
+    calls_.push_back({same != end ? calls_[same->second].routine : target.build(step, threads)});
+    if (same == end) built.emplace(hash, calls_.size() - 1);
+    in_place.push_back(calls_.back().routine->works_in_place);
+    scratch_bytes_ = std::max(scratch_bytes_, calls_.back().routine->scratch_bytes * threads);
+  }
+
+  const ArenaLayout arena = lay_out_arena(schedule, in_place);
+  arena_bytes_ = arena.bytes;
+  for (size_t index = 0; index < calls_.size(); ++index) {
+    calls_[index].first_location = static_cast<int>(locations_.size());
+    schedule.steps[index].for_each_access([&](const ops::Access& access) {
+      if (access.buffer == ops::Access::no_buffer) return locations_.push_back({Kind::constant, 0, access.offset});
+      const ops::Buffer& buffer = schedule.buffers[access.buffer];
+      const int64_t start = buffer.kind == Kind::temporary ? arena.offsets[access.buffer]
+                                                           : reinterpret_cast<int64_t>(buffer.tensor.data());
+      locations_.push_back({buffer.kind, buffer.port, start + access.offset * size_of(access.dtype)});
+    });
+    calls_[index].locations = static_cast<int>(locations_.size()) - calls_[index].first_location;
+    if (calls_[index].locations > max_operands) unsupported("a fused step has more than {} operands", max_operands);
+  }
+  for (const ops::Buffer& buffer : schedule.buffers) {
+    if (is_sole_owner(buffer.tensor)) own_constant_bytes_ += buffer.tensor.size() * size_of(buffer.tensor.dtype());
+    if (buffer.tensor.owner()) constants_.push_back(buffer.tensor.owner());
+  }
+  steps_ = std::move(schedule.steps);
+}
+
+void Plan::run_step(size_t index, Views inputs, Views outputs, std::byte* workspace, Executor& executor) const {
+  const Call& call = calls_[index];
+  int64_t operands[max_operands];
+  for (int i = 0; i < call.locations; ++i) {
+    const auto& [base, port, offset] = locations_[call.first_location + i];
+    const void* start = base == Kind::temporary ? workspace
+                        : base == Kind::input   ? inputs[port].data
+                        : base == Kind::output  ? outputs[port].data
+                                                : nullptr;
+    operands[i] = reinterpret_cast<int64_t>(start) + offset;
+  }
+  const auto work = [&] { call.routine->run(operands, {executor, threads_, workspace + arena_bytes_}); };
+  if (network_ && steps_[index].as<ops::IndexCheck>())
+    network_->nodes[steps_[index].nodes[0]].blamed(work);
+  else
+    work();
+}
+
+void Plan::run(Views inputs, Views outputs, std::byte* workspace, Executor& executor,
+               std::vector<StepInfo>* profile) const {
+  if (!profile) {
+    for (size_t index = 0; index < calls_.size(); ++index) run_step(index, inputs, outputs, workspace, executor);
+    return;
+  }
+  *profile = explain();
+  const auto began = std::chrono::steady_clock::now();
+  const auto now = [&] { return std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count(); };
+  for (size_t index = 0; index < calls_.size(); ++index) {
+    StepInfo& info = (*profile)[index];
+    info.start = now();
+    run_step(index, inputs, outputs, workspace, executor);
+    info.seconds = now() - info.start;
+  }
+}
+
+std::vector<StepInfo> Plan::explain() const {
+  std::vector<StepInfo> steps;
+  for (size_t index = 0; index < steps_.size(); ++index) {
+    steps.push_back(describe(steps_[index], *network_));
+    steps.back().plan = calls_[index].routine->plan();
+    steps.back().tasks = calls_[index].routine->tasks;
+  }
+  return steps;
+}
+
+size_t Plan::bytes() const {
+  constexpr size_t bytes_a_step = 16 << 10;  // With its routine, and a share of the code that it keeps alive.
+  return (steps_.size() + 1) * bytes_a_step + own_constant_bytes_;
+}
+
+void run_once(ops::Schedule schedule, const Target& target, int threads) {
+  const Plan plan(std::move(schedule), target, threads, nullptr);
+  plan.run({}, {}, allocate(plan.workspace_bytes()).get(), default_executor(), nullptr);
+}
+
+}  // namespace kiln::graph

@@ -1,0 +1,117 @@
+#include "ops/attention.hpp"
+
+#include <cmath>
+
+#include "ops/matmul.hpp"
+
+namespace kiln {
+namespace ops {
+namespace {
+
+int64_t positions_of(const Dims& shape) { return shape[shape.size() - 2]; }
+int64_t heads_of(const Dims& shape) { return shape.size() > 2 ? shape[shape.size() - 3] : 1; }
+
+/// Whether keys or values of this shape have fewer heads than the queries, each serving a group.
+bool is_grouped(const Dims& q, const Dims& shape) {
+  return heads_of(shape) > 1 && heads_of(q) > heads_of(shape) && heads_of(q) % heads_of(shape) == 0;
+}
+
+Dims batch_beside(const Dims& q, const Dims& shape) {
+  Dims batch = batch_of(shape);
+  if (is_grouped(q, shape) || (heads_of(q) == dynamic && heads_of(shape) > 1)) batch.back() = heads_of(q);
+  return batch;
+}
+
+}  // namespace
+
+TensorType ScaledAttention::infer(Arguments arguments) const {
+  const Dims &q = arguments[0].shape, &k = arguments[1].shape, &v = arguments[2].shape;
+  require_f32_or_narrower(arguments[0].dtype, "q");
+  require_same_type(arguments[0].dtype, arguments[1].dtype, "k");
+  require_same_type(arguments[0].dtype, arguments[2].dtype, "v");
+  require(q.size() >= 2 && k.size() >= 2 && v.size() >= 2, "q, k and v are {}, {} and {}, expected rank 2 or more", q,
+          k, v);
+  require(may_equal(q.back(), k.back()), "q {} and k {} differ in head size", q, k);
+  require(may_equal(positions_of(k), positions_of(v)), "k {} and v {} differ in length", k, v);
+  require(!(is_grouped(q, k) || is_grouped(q, v)) || may_equal(heads_of(k), heads_of(v)),
+          "k {} and v {} differ in heads", k, v);
+
+  Dims scores = joined(broadcast_shapes(broadcast_shapes(batch_of(q), batch_beside(q, k)), batch_beside(q, v)),
+                       {positions_of(q), positions_of(k)});
+  for (const Argument& operand : arguments.subspan(3)) scores = broadcast_shapes(scores, operand.shape);
+  require(may_equal(scores.back(), positions_of(k)), "the mask has {} columns, but there are {} keys", scores.back(),
+          positions_of(k));
+  scores.back() = v.back();
+  return {arguments[0].dtype, scores};
+}
+
+Field ScaledAttention::lower(const Lowering& lowering) const {
+  Schedule& schedule = lowering.schedule;
+  const auto& [dtype, shape] = lowering.result;
+  const Dims &q = lowering.arguments[0].shape, &k = lowering.arguments[1].shape;
+  if (positions_of(k) == 0) return lowering.filled(0);
+  if (q.back() == 0) unsupported("q {} has a head size of 0", q);
+
+  // Grouped heads become two axes, and the keys and values broadcast along the inner one.
+  const int head_axis = shape.size() - 3;
+  const int64_t group = is_grouped(q, k) ? heads_of(q) / heads_of(k) : 1;
+  const auto split = [&](Dims dims, int64_t outer, int64_t inner) {
+    dims[head_axis] = inner;
+    dims.insert(head_axis, outer);
+    return dims;
+  };
+
+  Step step{nest_, group > 1 ? split(shape, heads_of(k), group) : shape};
+  for (int i = 0; i < std::ssize(lowering.fields); ++i) {
+    Source source = schedule.source(lowering.field(i), i < 3 ? f32 : lowering.field(i).dtype);
+    const bool is_key_or_value = i == 1 || i == 2;
+    Dims full = replaced(shape, 1U << (shape.size() - 1), i < 3 ? source.shape.back() : positions_of(k));
+    if (is_key_or_value) full[full.size() - 2] = positions_of(k);
+    source.strides = broadcast_strides(source.shape, source.strides, full);
+    source.shape = full;
+    if (group > 1) {
+      const int64_t stride = source.strides[head_axis];
+      source.strides =
+          is_key_or_value ? split(source.strides, stride, 0) : split(source.strides, stride * group, stride);
+      source.shape = split(full, heads_of(k), group);
+    }
+    step.sources.push_back(source);
+  }
+  if (default_scale_) {
+    expr::Formula scaled;
+    const double scale = 1 / std::sqrt(static_cast<double>(q.back()));
+    const auto result = scaled.import(nest_.score, [&](int, const expr::Node& node) {
+      return node.op == expr::Op::load && node.bits == 0 ? scaled.add(node) * scale : scaled.add(node);
+    });
+    scaled.results = {result[0].id};
+    std::get<Attention>(step.nest).score = std::move(scaled);
+  }
+
+  // The result takes the queries' layout, so that merging the heads afterwards is only a view.
+  const int last = step.extents.size() - 1;
+  const Dims order =
+      joined(memory_order(subrange(step.extents, 0, last), subrange(step.sources[0].strides, 0, last)), {last});
+  Field field = schedule.add_nest(std::move(step), dtype, order);
+  return schedule.reshaped(field, shape);
+}
+
+}  // namespace ops
+
+Value attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options) {
+  ops::Attention nest{.causal = options.causal, .zeros = ops::Attention::Zeros::fully_masked};
+  std::vector<Value> inputs = {q, k, v};
+  expr::Expr score = nest.score.load(0, f32);
+  if (options.scale) score = score * *options.scale;
+  if (options.mask) {
+    const DType type = options.mask.dtype();
+    require(type == boolean || expr::compute_type(type) == f32,
+            "attention: the mask is {}, expected boolean, f32, f16 or bf16", type);
+    const expr::Expr mask = nest.score.load(1, type);
+    score = score + (type == boolean ? select(mask, score.like(0), -INFINITY) : mask);
+    inputs.push_back(options.mask);
+  }
+  nest.score.results = {score.id};
+  return ops::add_node<ops::ScaledAttention>(inputs, std::move(nest), !options.scale);
+}
+
+}  // namespace kiln

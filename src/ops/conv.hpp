@@ -1,0 +1,24 @@
+#pragma once
+
+#include "ops/operator.hpp"
+
+namespace kiln::ops {
+
+/// Inputs: x, the weights, and any bias, shaped to broadcast along the channels.
+class Conv final : public Operator {
+ public:
+  /// The window has been completed.
+  Conv(const Window& window, int64_t groups, bool is_phase) : window_(window), groups_(groups), is_phase_(is_phase) {}
+  std::string_view name() const override { return is_phase_ ? "conv_transpose" : "conv"; }
+  Role role(int input) const override { return input == 0 ? Role::stored : input == 1 ? Role::weights : Role::fused; }
+  TensorType infer(Arguments arguments) const override;
+  Field lower(const Lowering& lowering) const override;
+  std::optional<Step> weights_use(Arguments arguments) const override;
+
+ private:
+  Window window_;
+  int64_t groups_;
+  bool is_phase_;  ///< Of a transposed convolution.
+};
+
+}  // namespace kiln::ops

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "ops/elementwise_table.hpp"
+#include "ops/operator.hpp"
+
+namespace kiln::ops {
+
+class Elementwise final : public Operator {
+ public:
+  explicit Elementwise(const ElementwiseRule& rule) : rule(rule) {}
+  std::string_view name() const override { return rule.name; }
+  TensorType infer(Arguments arguments) const override;
+  Field lower(const Lowering& lowering) const override;
+
+  const ElementwiseRule& rule;
+};
+
+}  // namespace kiln::ops

@@ -1,0 +1,71 @@
+#include "ops/matmul.hpp"
+
+#include "ops/rows.hpp"
+
+namespace kiln {
+namespace ops {
+namespace {
+
+/// The product as a sum of elementwise products, which works in any type.
+Field as_reduction(const Lowering& lowering) {
+  const Dims& shape = lowering.result.shape;
+  Dims domain = shape;
+  const int depth_axis = shape.size() - 1;
+  domain.insert(depth_axis, lowering.field(0).shape.back());
+  FieldBuilder builder(domain);
+  const auto factor = [&](int input, int missing_axis) {
+    Source source = over_batch(lowering.schedule.source(lowering.field(input), lowering.result.dtype), batch_of(shape));
+    source.strides.insert(missing_axis, 0);
+    return builder.load(source);
+  };
+  const expr::Expr a = factor(0, depth_axis + 1), b = factor(1, depth_axis - 1);
+  return builder.finish_reduced(reduce(expr::Reducer::sum, a * b), lowering.result.dtype, shape, 1U << depth_axis,
+                                true);
+}
+
+}  // namespace
+
+Source over_batch(Source source, const Dims& batch) {
+  const Dims shape = joined(batch, subrange(source.shape, source.shape.size() - 2, source.shape.size()));
+  source.strides = broadcast_strides(source.shape, source.strides, shape);
+  source.shape = shape;
+  return source;
+}
+
+TensorType MatrixProduct::infer(Arguments arguments) const {
+  const Dims &a = arguments[0].shape, &b = arguments[1].shape;
+  require(arguments[0].dtype != boolean, "a is boolean, expected a number");
+  require_same_type(arguments[0].dtype, arguments[1].dtype, "b");
+  require(may_equal(a.back(), b[b.size() - 2]), "a {} has {} columns, but b {} has {} rows", a, a.back(), b,
+          b[b.size() - 2]);
+  return {arguments[0].dtype, joined(broadcast_shapes(batch_of(a), batch_of(b)), {a[a.size() - 2], b.back()})};
+}
+
+std::optional<Step> MatrixProduct::weights_use(Arguments arguments) const {
+  if (expr::compute_type(arguments[1].dtype) != f32 || arguments[1].shape.back() == 1) return std::nullopt;
+  return Step{Matmul{}};
+}
+
+Field MatrixProduct::lower(const Lowering& lowering) const {
+  const auto& [dtype, shape] = lowering.result;
+  if (lowering.field(0).shape.back() == 0) return lowering.filled(0);
+  if (!weights_use(lowering.arguments)) return as_reduction(lowering);
+
+  Schedule& schedule = lowering.schedule;
+  const Source a = over_batch(schedule.source(lowering.field(0), f32), batch_of(shape));
+  const Source b = over_batch(schedule.source(lowering.field(1), f32), batch_of(shape));
+  // One row times unpacked columns is a list of dot products, each over contiguous memory.
+  if (!b.packed && shape[shape.size() - 2] == 1 && b.strides[shape.size() - 2] == 1) return as_reduction(lowering);
+  return schedule.add_nest({Matmul{}, shape, {a, b}}, dtype, identity_order(shape.size()));
+}
+
+}  // namespace ops
+
+Value matmul(const Value& a, const Value& b) {
+  require(a.rank() > 0 && b.rank() > 0, "matmul: a is {} and b is {}, expected rank 1 or more", a.shape(), b.shape());
+  if (b.rank() == 1) return squeeze(matmul(a, unsqueeze(b, {1})), {-1});
+  if (a.rank() == 1) return squeeze(matmul(unsqueeze(a, {0}), b), {-2});
+  return ops::add_node<ops::MatrixProduct>({a, b});
+}
+
+}  // namespace kiln

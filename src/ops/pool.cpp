@@ -1,0 +1,87 @@
+#include <cmath>
+
+#include "ops/indexing.hpp"
+#include "ops/window.hpp"
+
+namespace kiln {
+namespace ops {
+namespace {
+
+enum class PoolKind { max, average, average_with_padding };
+
+class Pool final : public Operator {
+ public:
+  Pool(PoolKind kind, const Dims& kernel, const Window& window, bool ceil_mode)
+      : kind_(kind),
+        kernel_(kernel),
+        window_(as_operator(name(), [&] { return completed(window, kernel); })),
+        ceil_mode_(ceil_mode) {}
+  std::string_view name() const override { return kind_ == PoolKind::max ? "max_pool" : "average_pool"; }
+  Role role(int) const override { return Role::stored; }
+
+  TensorType infer(Arguments arguments) const override {
+    const Argument& x = arguments[0];
+    // f32 holds every narrow integer exactly.
+    if (kind_ != PoolKind::max || size_of(x.dtype) >= 4 || x.dtype == boolean) require_f32_or_narrower(x.dtype, "x");
+    const Dims outputs = place(window_, kernel_, x.shape, ceil_mode_).outputs;
+    return {x.dtype, joined(subrange(x.shape, 0, 2), outputs)};
+  }
+
+  Field lower(const Lowering& lowering) const override {
+    Schedule& schedule = lowering.schedule;
+    const auto& [dtype, shape] = lowering.result;
+    require(element_count(lowering.field(0).shape) > 0, "x {} has no elements to pool", lowering.field(0).shape);
+    const Source x = schedule.source(lowering.field(0), f32);
+    const Placement placement = place(window_, kernel_, x.shape, ceil_mode_);
+    const Pooling nest{placement.geometry, kind_ == PoolKind::max ? expr::Reducer::max : expr::Reducer::sum};
+    const Field pooled = schedule.add_nest({nest, shape, {x}}, f32, memory_order(x.shape, x.strides));
+
+    Lookup lookup(schedule, x, shape);
+    expr::Expr result = lookup.builder.take(pooled);
+    if (kind_ != PoolKind::max) {
+      expr::Expr factor = result.like(1);
+      for (int axis = 0; axis < kernel_.size(); ++axis) {
+        const Tensor shares = tap_shares(placement, axis, x.shape[axis + 2]);
+        const std::span all(shares.data<float>(), shares.size());
+        const bool uniform = std::ranges::count(all, all[0]) == shares.size();
+        factor = factor * (uniform ? result.like(all[0]) : lookup.table(axis + 2, shares));
+      }
+      result = result * factor;
+    }
+    return lookup.builder.finish(convert(result, dtype), dtype);
+  }
+
+ private:
+  /// For each output along an axis, 1 over the number of taps that count.
+  Tensor tap_shares(const Placement& placement, int axis, int64_t size) const {
+    const Geometry& geometry = placement.geometry;
+    const bool padded = kind_ == PoolKind::average_with_padding;
+    const int64_t low = padded ? -geometry.pad_before[axis] : 0,
+                  high = padded ? size + placement.pad_after[axis] : size;
+    Tensor shares(f32, {placement.outputs[axis]});
+    for (int64_t i = 0; i < shares.size(); ++i) {
+      const auto [first, end] = geometry.taps_inside(axis, i, low, high);
+      shares.data<float>()[i] = 1.0F / static_cast<float>(end - first);
+    }
+    return shares;
+  }
+
+  PoolKind kind_;
+  Dims kernel_;
+  Window window_;
+  bool ceil_mode_;
+};
+
+}  // namespace
+}  // namespace ops
+
+Value max_pool(const Value& x, const Dims& kernel, const Window& window, bool ceil_mode) {
+  return ops::add_node<ops::Pool>({x}, ops::PoolKind::max, kernel, window, ceil_mode);
+}
+
+Value average_pool(const Value& x, const Dims& kernel, const Window& window, bool ceil_mode, bool count_padding) {
+  return ops::add_node<ops::Pool>({x}, count_padding ? ops::PoolKind::average_with_padding : ops::PoolKind::average,
+                                  kernel, window, ceil_mode);
+}
+
+}  // namespace kiln

@@ -1,0 +1,154 @@
+#include <cmath>
+
+#include "ops/indexing.hpp"
+#include "ops/operator.hpp"
+
+namespace kiln {
+namespace ops {
+namespace {
+
+using expr::Expr;
+using Coordinates = Resampling::Coordinates;
+using Rounding = Resampling::Rounding;
+
+/// Where each output of one axis lies among its inputs.
+struct AxisSampler {
+  Resampling resampling;
+  int axis;
+  int64_t from, to;
+  // The scale as a fraction, so that whole ratios stay exact.
+  double numerator, denominator;
+
+  double coordinate(int64_t output) const {
+    const auto i = static_cast<double>(output), size = static_cast<double>(from);
+    const double length = size * numerator / denominator, centred = (i + 0.5) * denominator / numerator - 0.5;
+    switch (resampling.coordinates) {
+      case Coordinates::half_pixel: return centred;
+      case Coordinates::half_pixel_symmetric: return size / 2 * (1 - static_cast<double>(to) / length) + centred;
+      case Coordinates::pytorch_half_pixel: return to > 1 ? centred : 0;
+      case Coordinates::align_corners: return to > 1 ? i * (size - 1) / (length - 1) : 0;
+      default: return i * denominator / numerator;
+    }
+  }
+  double clamped(int64_t output) const { return std::clamp(coordinate(output), 0.0, static_cast<double>(from - 1)); }
+
+  int64_t nearest(int64_t output) const {
+    const double x = clamped(output);
+    switch (resampling.rounding) {
+      case Rounding::half_down: return std::llround(std::ceil(x - 0.5));
+      case Rounding::half_up: return std::llround(std::floor(x + 0.5));
+      case Rounding::floor: return std::llround(std::floor(x));
+      default: return std::llround(std::ceil(x));
+    }
+  }
+
+  Tensor upper_weights(DType type) const {
+    Tensor weights(type, {to});
+    for (int64_t i = 0; i < to; ++i) {
+      const double weight = clamped(i) - std::floor(clamped(i));
+      if (type == f32)
+        weights.data<float>()[i] = static_cast<float>(weight);
+      else
+        weights.data<double>()[i] = weight;
+    }
+    return weights;
+  }
+};
+
+Field resample(Schedule& schedule, Field& x, std::span<const AxisSampler> samplers) {
+  const Source source = schedule.source(x, x.dtype);
+  Dims shape = x.shape;
+  for (const AxisSampler& sampler : samplers) shape[sampler.axis] = sampler.to;
+  Lookup lookup(schedule, source, shape);
+
+  struct Neighbours {
+    Expr lower, upper, weight;
+  };
+  std::vector<Neighbours> axes;
+  for (const AxisSampler& sampler : samplers) {
+    if (sampler.resampling.mode == Resampling::Mode::nearest) {
+      lookup.move(lookup.offsets(sampler.axis, [&](int64_t i) { return sampler.nearest(i); }));
+      continue;
+    }
+    axes.push_back(
+        {lookup.offsets(sampler.axis, [&](int64_t i) { return std::llround(std::floor(sampler.clamped(i))); }),
+         lookup.offsets(sampler.axis, [&](int64_t i) { return std::llround(std::ceil(sampler.clamped(i))); }),
+         lookup.table(sampler.axis, sampler.upper_weights(expr::compute_type(x.dtype)))});
+  }
+  const std::function<Expr(size_t, Expr)> blend = [&](size_t level, Expr offset) {
+    if (level == axes.size()) return lookup.load(offset);
+    const auto& [lower, upper, weight] = axes[level];
+    const auto part = [&](Expr further) { return blend(level + 1, offset.formula ? offset + further : further); };
+    const Expr first = part(lower) * (1 - weight);
+    return fma(part(upper), weight, first);
+  };
+  Field field = lookup.builder.finish(blend(0, {}), x.dtype);
+  field.order = memory_order(source.shape, source.strides);
+  return field;
+}
+
+class Resize final : public Operator {
+ public:
+  Resize(const Resampling& resampling, bool by_scales) : resampling_(resampling), by_scales_(by_scales) {}
+  std::string_view name() const override { return "resize"; }
+  Role role(int input) const override { return input == 0 ? Role::stored : Role::sizes; }
+
+  TensorType infer(Arguments arguments) const override {
+    const Argument &x = arguments[0], &amounts = arguments[1];
+    if (resampling_.mode == Resampling::Mode::linear && !is_float(x.dtype))
+      unsupported("linear resizing of {}", x.dtype);
+    require(amounts.shape == Dims{x.rank()}, "the sizes or scales have shape {}, expected [{}]", amounts.shape,
+            x.rank());
+    if (by_scales_) require_float(amounts.dtype, "the scales' type");
+    Dims shape = by_scales_ ? x.shape : amounts.sizes();
+    for (int axis = 0; axis < x.rank(); ++axis) {
+      if (by_scales_ ? !amounts.elements || shape[axis] == dynamic : shape[axis] == unknown_size) {
+        shape[axis] = dynamic;
+        continue;
+      }
+      const double size = amounts.number(axis) * (by_scales_ ? static_cast<double>(shape[axis]) : 1);
+      require(size >= 0 && size < 0x1p53 && (size < 1 || x.shape[axis] != 0), "axis {} of {} can't be resized to {}",
+              axis, x.shape, size);
+      shape[axis] = static_cast<int64_t>(size);
+    }
+    return {x.dtype, shape};
+  }
+
+  Field lower(const Lowering& lowering) const override {
+    Field x = lowering.field(0);
+    const Source source = lowering.schedule.source(x, x.dtype);
+    std::vector<AxisSampler> samplers;
+    for (int64_t axis : memory_order(x.shape, source.strides)) {
+      const int64_t from = x.shape[axis], to = lowering.result.shape[axis];
+      const double numerator = lowering.arguments[1].number(axis),
+                   denominator = by_scales_ ? 1 : static_cast<double>(from);
+      if (numerator != denominator)
+        samplers.push_back({resampling_, static_cast<int>(axis), from, to, numerator, denominator});
+    }
+    // Along the contiguous axis each element is a separate load, so that axis has a pass of its own. So has any axis
+    // past the third, which would double the loads again.
+    while (samplers.size() > 3 || (samplers.size() > 1 && x.operands[0].strides[samplers.back().axis] == 1)) {
+      x = resample(lowering.schedule, x, std::span(samplers).last(1));
+      lowering.schedule.store(x);
+      samplers.pop_back();
+    }
+    return samplers.empty() ? x : resample(lowering.schedule, x, samplers);
+  }
+
+ private:
+  Resampling resampling_;
+  bool by_scales_;
+};
+
+}  // namespace
+}  // namespace ops
+
+Value resize(const Value& x, const Sizes& shape, const Resampling& resampling) {
+  return ops::add_node<ops::Resize>({x, ops::value_of(shape, x)}, resampling, false);
+}
+
+Value rescale(const Value& x, const Value& scales, const Resampling& resampling) {
+  return ops::add_node<ops::Resize>({x, scales}, resampling, true);
+}
+
+}  // namespace kiln

@@ -1,0 +1,156 @@
+// A step is one loop nest with formulas in its holes. Operators are lowered to steps, and targets run them.
+#pragma once
+
+#include <kiln/tensor.hpp>
+#include <variant>
+#include <vector>
+
+#include "base/shapes.hpp"
+#include "expr/formula.hpp"
+
+namespace kiln::ops {
+
+/// A strided view of a buffer, in elements. With no buffer, its "addresses" are the numbers that Op::position gives.
+struct Access {
+  static constexpr int no_buffer = -1;
+
+  int buffer = no_buffer;
+  DType dtype = u8;
+  int64_t offset = 0;
+  Dims strides;
+
+  friend bool operator==(const Access&, const Access&) = default;
+};
+
+/// An operand that a nest walks by its own rule, not in step with the output.
+struct Source : Access {
+  Dims shape;
+  bool packed = false;  ///< Weights in the target's own format: the strides mean nothing.
+};
+
+/// How a kernel slides. Each list has one entry for each sliding axis. Taps outside the source count for nothing.
+struct Geometry {
+  Dims kernel, strides, dilations, pad_before;
+
+  int64_t source_index(int axis, int64_t output, int64_t tap) const {
+    return output * strides[axis] - pad_before[axis] + tap * dilations[axis];
+  }
+  /// The range of an output's taps that fall on indices from `low` up to `high`.
+  std::pair<int64_t, int64_t> taps_inside(int axis, int64_t output, int64_t low, int64_t high) const {
+    const auto taps_below = [&](int64_t index) {
+      const int64_t distance = index - source_index(axis, output, 0);
+      return std::clamp<int64_t>(dilations[axis] == 1 ? distance : ceil_div(distance, dilations[axis]), 0,
+                                 kernel[axis]);
+    };
+    return {taps_below(low), taps_below(high)};
+  }
+  friend bool operator==(const Geometry&, const Geometry&) = default;
+};
+
+/// The map nest, and with reduced axes the reduce nest. An output with stride 0 on those holds one value a row.
+struct Loops {
+  AxisSet reduced = 0;
+  friend bool operator==(const Loops&, const Loops&) = default;
+};
+
+/// Extents [batch..., rows, columns]; sources [batch..., rows, depth] and [batch..., depth, columns].
+struct Matmul {
+  friend bool operator==(const Matmul&, const Matmul&) = default;
+};
+
+/// Extents [N, outputs, spatial...]; sources [N, inputs, spatial...] and [outputs, inputs / groups, kernel...].
+struct Convolution {
+  Geometry geometry;
+  int64_t groups = 1;
+  friend bool operator==(const Convolution&, const Convolution&) = default;
+};
+
+/// Extents and source [N, C, spatial...].
+struct Pooling {
+  Geometry geometry;
+  expr::Reducer reducer = expr::Reducer::sum;
+  friend bool operator==(const Pooling&, const Pooling&) = default;
+};
+
+/// Extents [batch..., queries, value size]. Sources: q, k and v, each [batch..., positions, size], and then the
+/// score's operands from 1 on, each [batch..., queries, keys].
+struct Attention {
+  /// Which rows give zeros, where a plain softmax gives NaN.
+  enum class Zeros : uint8_t { none, fully_masked, every_nan };
+
+  expr::Formula score;  ///< Operand 0 is q . k.
+  bool causal = false;
+  Zeros zeros = Zeros::none;
+  friend bool operator==(const Attention&, const Attention&) = default;
+};
+
+/// Running sums of the source.
+struct Scan {
+  int axis = 0;
+  friend bool operator==(const Scan&, const Scan&) = default;
+};
+
+/// Throws unless each element of the source is from -size to size - 1. It has no output.
+struct IndexCheck {
+  int64_t size = 0;
+  friend bool operator==(const IndexCheck&, const IndexCheck&) = default;
+};
+
+struct Step {
+  std::variant<Loops, Matmul, Convolution, Pooling, Attention, Scan, IndexCheck> nest;
+  Dims extents;  ///< Never empty of elements.
+  std::vector<Source> sources;
+  /// One result for each output. In any nest but Loops this is the epilogue: its operand 0 is the nest's own
+  /// result, and inputs[0] only holds that place.
+  expr::Formula formula;
+  std::vector<Access> inputs, outputs;  ///< Their strides go with the extents.
+  std::vector<int> nodes;               ///< The graph's nodes that it computes, the main one first.
+
+  template <class Nest>
+  const Nest* as() const {
+    return std::get_if<Nest>(&nest);
+  }
+  AxisSet reduced() const { return as<Loops>() ? as<Loops>()->reduced : 0; }
+
+  /// Visits the sources, the inputs and the outputs, in the order in which routines get their addresses.
+  template <class Visit>
+  void for_each_read(Visit visit) const {
+    for (const Access& access : sources) visit(access);
+    for (const Access& access : inputs) visit(access);
+  }
+  template <class Visit>
+  void for_each_access(Visit visit) const {
+    for_each_read(visit);
+    for (const Access& access : outputs) visit(access);
+  }
+};
+
+/// The number of `access` in the list, to which it is added if it is new.
+int operand_number(std::vector<Access>& operands, const Access& access);
+
+/// Copies a formula into another, numbering its operands by `into_operands`, and returns its results.
+/// `substitute(id, node)` may give what stands for a node instead; its arguments have been copied.
+template <class Substitute>
+std::vector<expr::Expr> import_formula(expr::Formula& into, std::vector<Access>& into_operands,
+                                       const expr::Formula& formula, const std::vector<Access>& operands,
+                                       Substitute substitute) {
+  return into.import(formula, [&](int id, expr::Node node) {
+    if (const expr::Expr other = substitute(id, node); other.formula) return other;
+    if (node.has_operand()) node.bits = operand_number(into_operands, operands[node.bits]);
+    return into.add(node);
+  });
+}
+std::vector<expr::Expr> import_formula(expr::Formula& into, std::vector<Access>& into_operands,
+                                       const expr::Formula& formula, const std::vector<Access>& operands);
+
+/// Drops the nodes and inputs that a Loops step's results don't need.
+void prune(Step& step);
+
+/// Sorts a Loops step's axes by their order in its main operand's memory, drops those of size 1 and merges those that
+/// continue one another in every operand. One axis at least is left.
+void simplify_axes(Step& step);
+
+/// Whether two steps differ only in where their operands are.
+bool same_work(const Step& a, const Step& b);
+
+}  // namespace kiln::ops
