@@ -18,6 +18,7 @@ struct ModelPort {
   DType dtype;
   Dims shape;                           ///< `dynamic` where the file gives a name or nothing.
   std::vector<std::string> size_names;  ///< One for each axis, such as "batch"; empty where there is none.
+  bool has_shape = true;                ///< False if not even the rank is known.
 };
 
 /// A compiled model. Any number of threads may run it at once. It never reads its files again.
@@ -34,7 +35,7 @@ class KILN_API Model {
   const std::vector<ModelPort>& outputs() const;
   const std::map<std::string, std::string>& metadata() const;
 
-  /// The program that serves these inputs. It is always the same one, unless an input's elements choose axes.
+  /// The program that serves these inputs. It is always the same one, unless the inputs choose axes or a branch.
   Program program(Views inputs) const;
   std::vector<Tensor> run(Views inputs) const { return program(inputs).run(inputs); }
 
