@@ -48,6 +48,9 @@ target_compile_features(kiln PUBLIC cxx_std_20)
 target_link_options(kiln PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 include(cmake/install.cmake)
 
+add_subdirectory(frontends/onnx)
+add_subdirectory(frontends/cli)
+
 if(KILN_BUILD_PYTHON)
   add_subdirectory(frontends/python)
 endif()
