@@ -8,7 +8,9 @@
 #include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/split.hpp"
 #include "cpu/kernels/window.hpp"
+#include "cpu/kernels/winograd.hpp"
 #include "expr/scalar.hpp"
+#include "graph/plan.hpp"
 #include "ops/host.hpp"
 
 namespace kiln::cpu {
@@ -121,6 +123,8 @@ class CpuTarget final : public graph::Target {
       routine = std::make_unique<LoopsRoutine>(step, threads);
     else if (is_window(step))
       routine = make_window(step, threads);
+    else if (step.as<ops::Convolution>() && step.sources.size() > 2)
+      routine = make_winograd(step, threads);
     else if (step.as<ops::Matmul>() || step.as<ops::Convolution>())
       routine = make_contraction(step, threads);
     else if (step.as<ops::Attention>())
@@ -155,15 +159,46 @@ class CpuTarget final : public graph::Target {
       pad_source(schedule, step, geometry, pooling && pooling->reducer == expr::Reducer::max ? -INFINITY : 0);
   }
 
-  static void legalize_convolution(ops::Schedule& schedule, Step& step) {
+  void legalize_convolution(ops::Schedule& schedule, Step& step) const {
     Source& x = step.sources[0];
     ops::Geometry& geometry = std::get<ops::Convolution>(step.nest).geometry;
     if (x.shape[1] >= machine().lanes() && !is_contiguous(x, 1))
       reorder(schedule, x, channels_last_order(x.shape.size()));
     if (!lists_taps(step) && needs_padding(geometry, x.shape, step.extents)) pad_source(schedule, step, geometry, 0);
+    const bool constant = schedule.buffers[step.sources[1].buffer].packed;
+    if (const int tile = options_.direct_arithmetic ? 0 : choose_winograd_tile(step, constant)) {
+      const Dims shape = winograd_weights_shape(step, tile);
+      const ops::Access place = constant ? schedule.constant(winograd_weights(schedule, step.sources[1], tile, shape))
+                                         : schedule.temporary(f32, shape, identity_order(shape.size()));
+      if (!constant) transform_weights(schedule, step.sources[1], tile, place, f32);
+      step.sources.push_back({place, shape, true});
+    }
   }
 
+  /// Transforms constant weights once for all of the program's plans.
+  Tensor winograd_weights(const ops::Schedule& schedule, Source packed, int tile, const Dims& shape) const {
+    const Tensor& stored = schedule.buffers[packed.buffer].tensor;
+    Key key;
+    return transformed_
+        .get(key << reinterpret_cast<Pointer>(stored.data()) << tile,
+             [&] {
+               auto weights = std::make_shared<Transformed>(Transformed{Tensor(f32, shape)});
+               ops::Schedule once;
+               packed.buffer = once.constant(stored).buffer;
+               transform_weights(once, packed, tile, once.constant(weights->tensor), f32);
+               graph::run_once(std::move(once), *this, 1);
+               return weights;
+             })
+        ->tensor;
+  }
+
+  struct Transformed {
+    Tensor tensor;
+    size_t bytes() const { return tensor.size() * float_bytes; }
+  };
+
   CompileOptions options_;
+  mutable Cache<Transformed> transformed_{SIZE_MAX};  // At most two for each of the program's weights.
 };
 
 }  // namespace

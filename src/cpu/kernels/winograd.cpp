@@ -1,0 +1,341 @@
+#include "cpu/kernels/winograd.hpp"
+
+#include <cmath>
+#include <cstring>
+
+#include "base/errors.hpp"
+#include "cpu/kernels/product.hpp"
+#include "cpu/kernels/winograd_formulas.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+using expr::Op;
+
+constexpr int most_points = 36;
+
+/// Computes a transform's nodes in their own order, and hands each result over as soon as it is there.
+void emit_transform(Builder& builder, const expr::Formula& formula, const std::function<Reg(int)>& operand,
+                    const std::function<void(int, Reg)>& result) {
+  NodeValues values(formula.nodes.size());
+  for (int id = 0; id < std::ssize(formula.nodes); ++id) {
+    emit_node(builder, formula, id, {&values, 1},
+              [&](int load, int) { return operand(static_cast<int>(formula.nodes[load].bits)); });
+    if (const auto found = std::ranges::find(formula.results, id); found != formula.results.end())
+      result(static_cast<int>(found - formula.results.begin()), values[id]);
+  }
+}
+
+/// Transforms one tile's channels. Arguments: where point 0 goes, and then the address of each pixel.
+KernelPointer input_kernel(int tile, int64_t channels, int64_t point_bytes) {
+  Key key;
+  return cached_kernel("winograd_input", key << tile << channels << point_bytes, [&](Builder& b) {
+    const expr::Formula formula = winograd_input_formula(tile);
+    const int lanes = machine().lanes();
+    const Reg offset = b.variable(b.scalar(0)), target = b.variable(b.argument(0));
+    const auto vector = [&](int count) {
+      emit_transform(
+          b, formula,
+          [&](int pixel) {
+            return b.load(f32, {b.argument(1 + pixel), 0, offset}, count);
+          },
+          [&](int point, Reg value) {
+            b.store(f32, {target, point * point_bytes}, value, lanes);
+          });
+      b.advance(offset, lanes * float_bytes);
+      b.advance(target, lanes * float_bytes);
+    };
+    b.loop(b.scalar(channels / lanes), [&] { vector(lanes); });
+    if (channels % lanes) vector(static_cast<int>(channels % lanes));
+  });
+}
+
+/// Finishes one tile's outputs.
+struct OutputKernelSpec {
+  int tile, height, width;  ///< At the image's edge, a tile has fewer outputs.
+  int tail;
+  int64_t point_bytes;
+  bool repairs;  ///< Whether results that are not finite are replaced by direct sums.
+
+  enum Argument {
+    vectors,
+    has_tail,
+    products,
+    verdict,
+    direct_sums,
+    first_stream
+  };  // Then an address and a line's step for each stream.
+};
+
+KernelPointer output_kernel(const OutputKernelSpec& spec, const Epilogue& epilogue, int64_t direct_row_bytes) {
+  using Spec = OutputKernelSpec;
+  Key key;
+  key << spec.tile << spec.height << spec.width << spec.tail << spec.point_bytes << spec.repairs << direct_row_bytes
+      << epilogue;
+  return cached_kernel("winograd_output", key, [&](Builder& b) {
+    const expr::Formula formula = winograd_output_formula(spec.tile);
+    const int lanes = machine().lanes();
+    const Reg zero = b.constant(f32, 0), products = b.variable(b.argument(Spec::products)),
+              direct = b.variable(b.argument(Spec::direct_sums));
+    const Reg verdict = b.variable(zero);  // Turns NaN if a result is not finite.
+    std::vector<Reg> streams;
+    for (int i = 0; i < std::ssize(epilogue.streams); ++i)
+      streams.push_back(b.variable(b.argument(Spec::first_stream + 2 * i)));
+
+    const auto vector = [&](int count) {
+      std::vector<Reg> line = streams;
+      std::vector<Epilogue::Slot> slots;
+      Reg total;
+      emit_transform(
+          b, formula,
+          [&](int point) {
+            return b.load(f32, {products, point * spec.point_bytes}, lanes);
+          },
+          [&](int output, Reg value) {
+            const int row = output / spec.tile, column = output % spec.tile;
+            if (row >= spec.height || column >= spec.width) return;
+            total = total ? b.op(Op::add, f32, total, value) : value;
+            if (spec.repairs) {
+              const Reg is_finite = b.op(Op::equal, boolean, b.op(Op::mul, f32, value, zero), zero);
+              value = b.op(Op::select, f32, is_finite, value, b.load(f32, {direct, output * direct_row_bytes}, count));
+            }
+            slots.push_back({value, column, 0, count});
+            if (column + 1 < spec.width) return;
+            epilogue.emit(b, line, std::exchange(slots, {}));
+            for (int i = 0; i < std::ssize(line); ++i)
+              line[i] = b.scalar_op(Op::add, line[i], b.argument(Spec::first_stream + 2 * i + 1));
+          });
+      b.update(verdict, Op::fma, count < lanes ? keep_lanes(b, f32, total, 0, count, zero) : total, zero, verdict);
+      for (const Reg pointer : {products, direct}) b.advance(pointer, lanes * float_bytes);
+      for (size_t i = 0; i < streams.size(); ++i) b.advance(streams[i], lanes * epilogue.streams[i].lane_bytes());
+    };
+    b.loop(b.argument(Spec::vectors), [&] { vector(lanes); });
+    if (spec.tail) b.when(b.argument(Spec::has_tail), [&] { vector(spec.tail); });
+    b.store(f32, {b.argument(Spec::verdict)}, verdict, lanes);
+  });
+}
+
+/// An odd number of cache lines, so that the points of a tile fall in different sets of the cache.
+int64_t odd_lines(int64_t bytes) { return (ceil_div(bytes, cache_line) | 1) * cache_line; }
+
+class Winograd final : public TaskRoutine {
+ public:
+  Winograd(const ops::Step& step, int threads)
+      : step_(step),
+        geometry_(step.as<ops::Convolution>()->geometry),
+        side_(static_cast<int>(step.sources[2].shape[2])),
+        tile_(side_ - 2),
+        points_(side_ * side_),
+        channels_(x_.shape[1]),
+        lanes_(machine().lanes()),
+        grid_{step.extents[0], ceil_div(step.extents[2], tile_), ceil_div(step.extents[3], tile_)},
+        tiling_(Tiling::choose(element_count(grid_), step.extents[1])),
+        streams_(stream_operands(step)),
+        epilogue_(Epilogue::of(step, 3, 1)) {
+    choose_tasks(threads);
+    const int64_t most_tiles = ceil_div(tiling_.row_tiles(), row_parts_) * tiling_.tile_rows;
+    input_pitch_ = round_up(channels_, lanes_) % 256 ? round_up(channels_, lanes_) : round_up(channels_, lanes_) + 16;
+    product_pitch_ = strips_ * tiling_.tile_columns();
+    input_point_bytes_ = odd_lines(most_tiles * input_pitch_ * float_bytes);
+    product_point_bytes_ = odd_lines(most_tiles * product_pitch_ * float_bytes);
+    inputs_at_ = reserve_scratch(points_ * input_point_bytes_);
+    products_at_ = reserve_scratch(points_ * product_point_bytes_);
+    zeros_at_ = reserve_scratch(channels_ * float_bytes);
+    direct_at_ = reserve_scratch(tile_ * tile_ * product_pitch_ * float_bytes);
+
+    // The product covers whole vectors: the weights' last panel is filled up with zeros.
+    Tiling whole_vectors = tiling_;
+    whole_vectors.columns = round_up(tiling_.columns, lanes_);
+    product_ = Product({.a_row_stride = input_pitch_,
+                        .b_depth_stride = lanes_,
+                        .b_vector_stride = points_ * channels_ * lanes_,
+                        .b_padded = true,
+                        .epilogue = Epilogue::plain({f32, product_pitch_, 1})},
+                       whole_vectors, channels_, Product::Order::streaming);
+    input_kernel_ = input_kernel(tile_, channels_, input_point_bytes_);
+    for (const bool last_row : {false, true})
+      for (const bool last_column : {false, true})
+        if ((last_row || grid_[1] > 1) && (last_column || grid_[2] > 1))
+          output_kernels_[last_row][last_column] = finisher(last_row, last_column, false);
+  }
+
+  void run_task(int64_t task, const Pointer* operands, Pointer scratch) const override {
+    const Range row_tiles = part_of(tiling_.row_tiles(), row_parts_, task % row_parts_),
+                tiles = tiling_.rows_of(row_tiles);
+    const Range column_tiles = part_of(tiling_.column_tiles(), column_parts_, task / row_parts_);
+    transform_inputs(tiles, operands[0], scratch);
+
+    const int64_t point_step = channels_ * lanes_ * float_bytes,
+                  strip_step = points_ * point_step * tiling_.tile_vectors;
+    for (int64_t strip = column_tiles.first; strip < column_tiles.end; strip += strips_) {
+      const Range strips{strip, std::min(strip + strips_, column_tiles.end)};
+      for (int point = 0; point < points_; ++point) {
+        const Pointer weights = operands[2] + strip * strip_step + point * point_step;
+        const int64_t next_strip = strips.end < column_tiles.end ? strips.end : column_tiles.first;
+        product_.run(
+            {scratch + inputs_at_ + point * input_point_bytes_, weights, 0,
+             scratch + products_at_ + point * product_point_bytes_},
+            {row_tiles, strips, point + 1 < points_ ? weights + point_step : operands[2] + next_strip * strip_step});
+      }
+      transform_outputs(tiles, tiling_.columns_of(strips), operands, scratch);
+    }
+  }
+
+  std::string plan() const override {
+    return text("Winograd F({}, 3), {}, blocks of {} tiles by {}", tile_, tiling_.name(),
+                ceil_div(tiling_.rows, row_parts_), product_pitch_);
+  }
+
+ private:
+  void choose_tasks(int threads) {
+    // Each block of tiles reads all the weights again, and each block of columns transforms the input again.
+    const int64_t cached_tiles = machine().l2_bytes / 2 / (points_ * channels_ * float_bytes);
+    const int64_t wanted = wanted_tasks(tiling_.cycles() * static_cast<double>(points_ * channels_), threads);
+    row_parts_ = std::min(tiling_.row_tiles(), ceil_div(tiling_.rows, std::clamp<int64_t>(cached_tiles, 28, 48)));
+    if (wanted > 1 && row_parts_ < threads)
+      column_parts_ = std::min(tiling_.column_tiles(), ceil_div(threads, row_parts_));
+    if (wanted > 1 && row_parts_ * column_parts_ % threads)
+      row_parts_ =
+          std::min(tiling_.row_tiles(), ceil_div(round_up(row_parts_ * column_parts_, threads), column_parts_));
+    strips_ = std::min<int64_t>(2, tiling_.column_tiles());
+    tasks = row_parts_ * column_parts_;
+    threaded = wanted > 1;
+  }
+
+  KernelPointer finisher(bool last_row, bool last_column, bool repairs) const {
+    const auto outputs = [&](bool last, int64_t size) {
+      return last ? static_cast<int>((size - 1) % tile_) + 1 : tile_;
+    };
+    return output_kernel({tile_, outputs(last_row, step_.extents[2]), outputs(last_column, step_.extents[3]),
+                          static_cast<int>(tiling_.columns % lanes_), product_point_bytes_, repairs},
+                         epilogue_, product_pitch_ * float_bytes);
+  }
+
+  /// The addresses of the square of pixels that a tile reads.
+  void list_pixels(const Dims& index, Pointer data, Pointer zeros, Pointer* pixels) const {
+    for (int row = 0; row < side_; ++row)
+      for (int column = 0; column < side_; ++column) {
+        const int64_t y = index[1] * tile_ - geometry_.pad_before[0] + row,
+                      x = index[2] * tile_ - geometry_.pad_before[1] + column;
+        const bool inside = y >= 0 && y < x_.shape[2] && x >= 0 && x < x_.shape[3];
+        *pixels++ =
+            inside ? data + (index[0] * x_.strides[0] + y * x_.strides[2] + x * x_.strides[3]) * float_bytes : zeros;
+      }
+  }
+
+  void transform_inputs(Range tiles, Pointer data, Pointer scratch) const {
+    std::memset(reinterpret_cast<void*>(scratch + zeros_at_), 0, channels_ * float_bytes);
+    int64_t arguments[1 + most_points];
+    Dims index = index_at(tiles.first, grid_);
+    for (int64_t tile = 0; tile < tiles.size(); ++tile, next_index(index, grid_)) {
+      arguments[0] = scratch + inputs_at_ + tile * input_pitch_ * float_bytes;
+      list_pixels(index, data, scratch + zeros_at_, arguments + 1);
+      (*input_kernel_)(arguments);
+    }
+  }
+
+  void transform_outputs(Range tiles, Range columns, const Pointer* operands, Pointer scratch) const {
+    using Spec = OutputKernelSpec;
+    float verdict[64];
+    int64_t arguments[Spec::first_stream + 2 * Product::max_operands] = {
+        columns.size() / lanes_, columns.size() % lanes_, 0, reinterpret_cast<Pointer>(verdict), scratch + direct_at_};
+    Dims index = index_at(tiles.first, grid_);
+    for (int64_t tile = 0; tile < tiles.size(); ++tile, next_index(index, grid_)) {
+      arguments[Spec::products] = scratch + products_at_ + tile * product_pitch_ * float_bytes;
+      for (size_t i = 0; i < streams_.size(); ++i) {
+        const ops::Access& stream = streams_[i];
+        arguments[Spec::first_stream + 2 * i] =
+            operands[first_stream(step_) + i] +
+            offset_of({index[0], columns.first, index[1] * tile_, index[2] * tile_}, stream.strides) *
+                size_of(stream.dtype);
+        arguments[Spec::first_stream + 2 * i + 1] = stream.strides[2] * size_of(stream.dtype);
+      }
+      const bool last_row = index[1] + 1 == grid_[1], last_column = index[2] + 1 == grid_[2];
+      (*output_kernels_[last_row][last_column])(arguments);
+      if (std::any_of(verdict, verdict + lanes_, [](float lane) { return std::isnan(lane); })) [[unlikely]] {
+        sum_directly(index, columns, operands, scratch);
+        (*finisher(last_row, last_column, true))(arguments);
+      }
+    }
+  }
+
+  /// The transforms spread a NaN or an infinity over the whole tile; direct sums say which outputs really have one.
+  void sum_directly(const Dims& index, Range columns, const Pointer* operands, Pointer scratch) const {
+    Pointer pixels[most_points], taps[most_points * 9];
+    list_pixels(index, operands[0], scratch + zeros_at_, pixels);
+    for (int output = 0; output < tile_ * tile_; ++output)
+      for (int tap = 0; tap < 9; ++tap)
+        taps[output * 9 + tap] = pixels[(output / tile_ + tap / 3) * side_ + output % tile_ + tap % 3];
+    const ProductLayout layout{.taps = ProductLayout::Taps::lists,
+                               .tap_count = 9,
+                               .b_depth_stride = lanes_,
+                               .b_vector_stride = 9 * channels_ * lanes_,
+                               .b_tap_stride = channels_ * lanes_,
+                               .b_padded = true,
+                               .epilogue = Epilogue::plain({f32, product_pitch_, 1})};
+    Product(layout, Tiling::choose(tile_ * tile_, columns.size(), true), channels_, Product::Order::columns_first)
+        .run({0, operands[1] + columns.first * 9 * channels_ * float_bytes, reinterpret_cast<Pointer>(taps),
+              scratch + direct_at_});
+  }
+
+  const ops::Step step_;
+  const ops::Source& x_ = step_.sources[0];
+  const ops::Geometry geometry_;
+  const int side_, tile_, points_;
+  const int64_t channels_, lanes_;
+  const Dims grid_;  ///< Of tiles: images, rows and columns.
+  const Tiling tiling_;
+  const std::vector<ops::Access> streams_;
+  const Epilogue epilogue_;
+  int64_t row_parts_ = 1, column_parts_ = 1, strips_ = 1;
+  int64_t input_pitch_ = 0, product_pitch_ = 0, input_point_bytes_ = 0, product_point_bytes_ = 0;
+  int64_t inputs_at_ = 0, products_at_ = 0, zeros_at_ = 0, direct_at_ = 0;
+  Product product_;
+  KernelPointer input_kernel_, output_kernels_[2][2];
+};
+
+}  // namespace
+
+int choose_winograd_tile(const ops::Step& step, bool constant_weights) {
+  const auto& [geometry, groups] = *step.as<ops::Convolution>();
+  const int64_t inputs = step.sources[0].shape[1], outputs = step.extents[1], lanes = machine().lanes();
+  constexpr int64_t most_inputs = 1024;  // Past this, one unbroken sum would exceed the error bound.
+  if (groups != 1 || geometry.kernel != Dims{3, 3} || geometry.strides != Dims{1, 1} ||
+      geometry.dilations != Dims{1, 1} || inputs < lanes || inputs > most_inputs)
+    return 0;
+
+  // Weights may have to come from memory, at about six bytes a cycle, while the products run.
+  const auto cycles = [&](int tile) {
+    const int64_t side = tile + 2, points = tile ? side * side : 9, step_size = std::max(tile, 1);
+    const int64_t tiles = step.extents[0] * ceil_div(step.extents[2], step_size) * ceil_div(step.extents[3], step_size);
+    const auto weights = static_cast<double>(points * inputs * outputs);
+    const double products =
+        std::max(Tiling::choose(tiles, outputs).cycles() * static_cast<double>(points * (inputs + 4)),
+                 weights * float_bytes / 6);
+    if (tile == 0) return products;
+    const auto vectors = static_cast<double>(tiles * points * (ceil_div(inputs, lanes) + ceil_div(outputs, lanes)));
+    return products + 4 * vectors + (constant_weights ? 0 : weights);
+  };
+  return std::ranges::min({0, 2, 4}, {}, cycles);
+}
+
+Dims winograd_weights_shape(const ops::Step& step, int tile) {
+  return {round_up(step.extents[1], machine().lanes()), step.sources[0].shape[1], tile + 2, tile + 2};
+}
+
+void transform_weights(ops::Schedule& schedule, const ops::Source& packed, int tile, const ops::Access& place,
+                       DType precision) {
+  const int64_t lanes = machine().lanes(), run = packed.shape[1] * lanes, points = (tile + 2) * (tile + 2);
+  ops::Step step{ops::Loops{}, {ceil_div(packed.shape[0], lanes), run}, {}, winograd_weights_formula(tile, precision)};
+  for (int64_t tap = 0; tap < 9; ++tap)
+    step.inputs.push_back({packed.buffer, f32, packed.offset + tap * run, {9 * run, 1}});
+  for (int64_t point = 0; point < points; ++point)
+    step.outputs.push_back({place.buffer, f32, place.offset + point * run, {points * run, 1}});
+  schedule.add(std::move(step));
+}
+
+std::unique_ptr<TaskRoutine> make_winograd(const ops::Step& step, int threads) {
+  return std::make_unique<Winograd>(step, threads);
+}
+
+}  // namespace kiln::cpu

@@ -1,0 +1,118 @@
+#include "cpu/kernels/winograd_formulas.hpp"
+
+#include <cmath>
+#include <functional>
+
+namespace kiln::cpu {
+namespace {
+
+using expr::Expr;
+using Numbers = std::vector<double>;
+using Line = std::vector<Expr>;
+
+/// The points are 0, these with both signs, and infinity. 5/8 and 3/2 have half the error of the usual 1 and 2.
+Numbers positive_points(int outputs) { return outputs == 2 ? Numbers{1} : Numbers{0.625, 1.5}; }
+
+/// The coefficients of the product of (x - p) over the finite points other than `skipped`.
+Numbers vanishing_polynomial(int outputs, double skipped) {
+  Numbers points = {0}, product = {1};
+  for (double point : positive_points(outputs)) points.insert(points.end(), {point, -point});
+  for (double point : points) {
+    if (point == skipped) continue;
+    product.insert(product.begin(), 0);
+    for (size_t i = 0; i + 1 < product.size(); ++i) product[i] -= point * product[i + 1];
+  }
+  return product;
+}
+
+double value_at(const Numbers& polynomial, double x) {
+  double value = 0;
+  for (size_t i = polynomial.size(); i-- > 0;) value = value * x + polynomial[i];
+  return value;
+}
+
+/// The sum of factors[i] * terms[i] over i = first, first + step and so on, begun with a term that needs no product.
+Expr weighted_sum(const Numbers& factors, const Line& terms, size_t first = 0, size_t step = 1) {
+  Expr sum;
+  for (const bool units : {true, false})
+    for (size_t i = first; i < factors.size(); i += step) {
+      if (factors[i] == 0 || (factors[i] == 1) != units) continue;
+      if (!sum.formula)
+        sum = units ? terms[i] : terms[i] * factors[i];
+      else
+        sum = units ? sum + terms[i] : factors[i] == -1 ? sum - terms[i] : fma(terms[i], factors[i], sum);
+    }
+  return sum;
+}
+
+/// The rows for p and -p differ only in the sign of their odd terms, so they share both halves.
+void add_pair(Line& results, Numbers row, const Line& terms) {
+  const double odd_scale = row[row.size() / 2 * 2 - 1];
+  for (size_t i = 1; i < row.size(); i += 2) row[i] /= odd_scale;
+  const Line halves = {weighted_sum(row, terms, 0, 2), weighted_sum(row, terms, 1, 2)};
+  results.insert(results.end(), {weighted_sum({1, odd_scale}, halves), weighted_sum({1, -odd_scale}, halves)});
+}
+
+Line transform_weights(int outputs, const Line& taps) {
+  Line results = {weighted_sum({1 / value_at(vanishing_polynomial(outputs, 0), 0)}, taps)};
+  for (double p : positive_points(outputs)) {
+    const double scale = 1 / value_at(vanishing_polynomial(outputs, p), p);
+    add_pair(results, {scale, scale * p, scale * p * p}, taps);
+  }
+  results.push_back(taps[2]);
+  return results;
+}
+
+Line transform_input(int outputs, const Line& pixels) {
+  Line results = {weighted_sum(vanishing_polynomial(outputs, 0), pixels)};
+  for (double p : positive_points(outputs)) add_pair(results, vanishing_polynomial(outputs, p), pixels);
+  results.push_back(weighted_sum(vanishing_polynomial(outputs, INFINITY), pixels));
+  return results;
+}
+
+Line transform_output(int outputs, const Line& products) {
+  Line results;
+  for (int power = 0; power < outputs; ++power) {
+    Numbers factors = {power == 0 ? 1.0 : 0.0, power == outputs - 1 ? 1.0 : 0.0};
+    Line terms = {products.front(), products.back()};
+    size_t next = 1;
+    for (double p : positive_points(outputs)) {
+      factors.push_back(std::pow(p, power));
+      terms.push_back(power % 2 ? products[next] - products[next + 1] : products[next] + products[next + 1]);
+      next += 2;
+    }
+    results.push_back(weighted_sum(factors, terms));
+  }
+  return results;
+}
+
+/// Transforms each column of a square, and then each row. Nodes are in a good order to compute them in.
+expr::Formula in_both_directions(int outputs, int side, DType precision, Line (*transform)(int, const Line&)) {
+  expr::Formula formula;
+  std::vector<Line> columns;
+  for (int column = 0; column < side; ++column) {
+    Line line;
+    for (int row = 0; row < side; ++row) line.push_back(convert(formula.load(row * side + column, f32), precision));
+    columns.push_back(transform(outputs, line));
+  }
+  for (size_t row = 0; row < columns[0].size(); ++row) {
+    Line line;
+    for (const Line& column : columns) line.push_back(column[row]);
+    for (Expr result : transform(outputs, line)) formula.results.push_back(convert(result, f32).id);
+  }
+  return formula;
+}
+
+}  // namespace
+
+expr::Formula winograd_weights_formula(int outputs, DType precision) {
+  return in_both_directions(outputs, 3, precision, transform_weights);
+}
+expr::Formula winograd_input_formula(int outputs) {
+  return in_both_directions(outputs, outputs + 2, f32, transform_input);
+}
+expr::Formula winograd_output_formula(int outputs) {
+  return in_both_directions(outputs, outputs + 2, f32, transform_output);
+}
+
+}  // namespace kiln::cpu
