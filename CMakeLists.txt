@@ -3,6 +3,7 @@ project(kiln VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Deep-learning kernels, gen
 
 option(KILN_BUILD_TESTS "Build the tests" OFF)
 option(KILN_BUILD_PYTHON "Build the Python module" OFF)
+set(KILN_BENCH_PEERS "" CACHE PATH "Build the benchmark against the peers in this prefix, as bench/run does")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -53,6 +54,10 @@ add_subdirectory(frontends/cli)
 
 if(KILN_BUILD_PYTHON)
   add_subdirectory(frontends/python)
+endif()
+
+if(KILN_BENCH_PEERS)
+  add_subdirectory(bench)
 endif()
 
 if(KILN_BUILD_TESTS)

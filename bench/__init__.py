@@ -1,0 +1,1 @@
+"""Times Kiln beside its peers. Start it with bench/run."""
