@@ -45,6 +45,7 @@ target_link_libraries(kiln PRIVATE kiln_core)
 target_include_directories(kiln PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                        $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(kiln PUBLIC cxx_std_20)
+set_target_properties(kiln PROPERTIES INSTALL_RPATH "") # Its host chooses the OpenMP runtime.
 # OpenMP's threads outlive any call, and crash if their code is unloaded under them.
 target_link_options(kiln PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
 include(cmake/install.cmake)

@@ -6,6 +6,9 @@ find_package(nanobind 3.1 CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp)
 nanobind_add_module(kiln_python NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN kiln ${sources})
 target_link_libraries(kiln_python PRIVATE kiln::kiln)
+# RPATH, unlike RUNPATH, defers to the interpreter's own. So under conda the module loads the environment's libstdc++
+# and OpenMP, which PyTorch needs too, whichever is imported first.
+target_link_options(kiln_python PRIVATE LINKER:--disable-new-dtags)
 
 # The build folder holds an importable package, made of links to the sources: PYTHONPATH=build/python.
 set(package ${PROJECT_BINARY_DIR}/python/kiln)

@@ -149,7 +149,7 @@ def test_misaligned_array():
 
 def test_out_of_memory_is_an_error():
     with pytest.raises(kiln.Error) as caught:
-        kiln.neg(np.broadcast_to(np.float32(1), (2**29, 2**29)))
+        kiln.neg(np.broadcast_to(np.float32(1), (2**27, 2**27)))
     assert caught.value.kind == "out_of_memory"
 
 

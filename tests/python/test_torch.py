@@ -1,5 +1,7 @@
 """PyTorch's tensors, and the operators whose arguments follow PyTorch's."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -27,6 +29,11 @@ def test_tensors_go_in_and_out(dtype):
 @pytest.mark.parametrize("x", [torch.ones(()), torch.ones(0, 3), torch.ones(1).expand(2, 3)])
 def test_odd_shapes(x):
     assert_close(kiln.neg(x), -x)
+
+
+def test_kiln_may_be_imported_first(output_of):
+    script = "import kiln; kiln.neg(memoryview(b'1')); import torch; print(kiln.neg(torch.ones(1)))"
+    assert output_of(sys.executable, "-c", script) == "tensor([-1.])\n"
 
 
 def test_the_first_array_chooses_the_kind():
@@ -109,6 +116,12 @@ def test_pooling_and_resizing():
         kiln.rescale(x, (1, 1, 2, 1.5), "linear", "align_corners"),
         functional.interpolate(x, scale_factor=(2, 1.5), mode="bilinear", align_corners=True),
     )
+
+
+def test_activations_have_the_same_defaults():
+    x = torch.randn(50)
+    for name in ("leaky_relu", "elu", "celu", "selu", "hard_sigmoid"):
+        assert_close(getattr(kiln, name)(x), getattr(functional, name.replace("hard_", "hard"))(x))
 
 
 def test_attention():

@@ -44,6 +44,16 @@ softsign: _Unary
 mish: _Unary
 hard_swish: _Unary
 bitwise_not: _Unary
+tan: _Unary
+asin: _Unary
+acos: _Unary
+atan: _Unary
+sinh: _Unary
+cosh: _Unary
+asinh: _Unary
+acosh: _Unary
+atanh: _Unary
+log_sigmoid: _Unary
 add: _Binary
 sub: _Binary
 mul: _Binary

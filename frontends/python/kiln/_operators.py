@@ -5,6 +5,7 @@ Each body here runs on traced values. `operator` makes it work on arrays too, an
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import inspect
@@ -23,11 +24,12 @@ from kiln._values import Axes, Size, Value
 
 # fmt: off
 __all__ = [
-    "arange", "argmax", "argmin", "attention", "average_pool", "batch_norm", "batch_norm_training", "cast", "clip",
-    "concat", "conv", "conv_transpose", "cumsum", "elu", "expand", "gather", "gather_elements", "gather_nd",
+    "arange", "argmax", "argmin", "attention", "average_pool", "batch_norm", "batch_norm_training", "cast", "celu",
+    "clip", "concat", "conv", "conv_transpose", "cumsum", "elu", "expand", "gather", "gather_elements", "gather_nd",
     "group_norm", "hard_sigmoid", "instance_norm", "layer_norm", "leaky_relu", "log_softmax", "lrn", "matmul",
     "max_pool", "pad", "reduce_max", "reduce_mean", "reduce_min", "reduce_prod", "reduce_sum", "reduce_variance",
-    "rescale", "reshape", "resize", "rms_norm", "shape_of", "slice", "softmax", "squeeze", "transpose", "unsqueeze",
+    "rescale", "reshape", "resize", "rms_norm", "selu", "shape_of", "slice", "softmax", "squeeze", "transpose",
+    "unsqueeze",
 ]
 # fmt: on
 
@@ -48,14 +50,17 @@ _OPTIONS = _core.CompileOptions(keep_channels_last=True)
 
 
 def operator(body: _F) -> _F:
+    signature = inspect.signature(body)
+    required = {name for name, parameter in signature.parameters.items() if parameter.default is parameter.empty}
+
     @functools.wraps(body)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return body(*args, **kwargs)
-        except (TypeError, AttributeError):
-            signature = inspect.signature(body)
-            given = ", ".join(f"{name}={value!r}" for name, value in signature.bind(*args, **kwargs).arguments.items())
-            raise Error(f"{body.__name__} can't take ({given}); expected {signature}") from None
+        arguments = signature.bind(*args, **kwargs).arguments
+        if not any(value is None and name in required for name, value in arguments.items()):
+            with contextlib.suppress(TypeError, AttributeError):  # These would speak of the private bindings.
+                return body(*args, **kwargs)
+        given = ", ".join(f"{name}={value!r:.60}" for name, value in arguments.items())
+        raise Error(f"{body.__name__} can't take ({given}); expected {signature}")
 
     checked.__module__ = "kiln"
     return typing.cast(_F, Function(checked, _OPTIONS, takes_out=True))
@@ -128,6 +133,18 @@ def leaky_relu(x: A, slope: Operand = 0.01, *, out: A | None = None) -> A:
 def elu(x: A, alpha: Operand = 1.0, *, out: A | None = None) -> A:
     """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
     return apply("elementwise", "elu", [x, alpha])
+
+
+@operator
+def celu(x: A, alpha: Operand = 1.0, *, out: A | None = None) -> A:
+    """x where it is positive, and alpha * (exp(x / alpha) - 1) elsewhere."""
+    return apply("elementwise", "celu", [x, alpha])
+
+
+@operator
+def selu(x: A, alpha: Operand = 1.6732632423543772, scale: Operand = 1.0507009873554805, *, out: A | None = None) -> A:
+    """scale * elu(x, alpha)."""
+    return apply("elementwise", "selu", [x, alpha, scale])
 
 
 @operator
