@@ -43,6 +43,12 @@ def test_each_type_goes_in_and_out(dtype):
     assert_array_equal(kiln.cast(x.astype(np.float32), dtype), x, strict=True)
 
 
+@pytest.mark.parametrize("size", range(15, 35))
+def test_transposed_squares(normal, size):
+    x = normal(size, size)
+    assert_array_equal(kiln.neg(x.T), -x.T)
+
+
 def test_inputs_are_not_copied():
     huge = np.broadcast_to(np.float32(3), (2**20, 2**20))
     assert_array_equal(kiln.slice(huge, [0, 1], 0, 2), np.full((2, 2), 3))

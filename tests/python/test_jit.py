@@ -1,4 +1,5 @@
 import collections
+import functools
 import gc
 import os
 import pickle
@@ -95,6 +96,7 @@ def test_out_follows_the_results_order(normal):
 def test_a_functions_own_out_is_its_argument(normal):
     x = normal(3)
     assert_array_equal(kiln.jit(lambda x, out: x * out)(x, out=2), x * 2)
+    assert kiln.jit(functools.partial(kiln.softmax, axis=0))(x, out=x) is x
 
 
 def test_captured_arrays_are_constants(normal):
@@ -245,6 +247,7 @@ def test_an_escaped_value_is_an_error(normal):
         (lambda x: x[2], "index 2 is outside an axis of size 2"),
         (lambda x: x[0, 0, 0], "too many"),
         (lambda x: x[0.5], "an index is"),
+        (lambda x: x[:, np.arange(2)], "an index is"),
         (lambda x: x[::0], "step"),
         (lambda x: x.astype("int32") / 2, "/ takes floats"),
         (lambda x: x // 2, "// takes integers"),

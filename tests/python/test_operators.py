@@ -113,7 +113,6 @@ def test_every_cpp_operator_is_here(repository):
 def test_the_stub_lists_the_elementwise_table(repository):
     stub = ast.parse((repository / "frontends/python/kiln/_elementwise.pyi").read_text())
     names = {node.target.id for node in stub.body if isinstance(node, ast.AnnAssign)}
-    names |= {node.name for node in stub.body if isinstance(node, ast.FunctionDef)}
     assert names == set(kiln._elementwise.__all__)
 
 
@@ -147,7 +146,7 @@ def test_an_open_size_still_broadcasts(normal):
     ("call", "message"),
     [
         (lambda: kiln.add(X, X.astype(np.float64)), "f64"),
-        (lambda: kiln.add(X), "add"),
+        (lambda: kiln.add(X, None), "b=None"),
         (lambda: kiln.add(1, 2), r"add can't take"),
         (lambda: kiln.relu([1.0, 2.0]), r"relu can't take"),
         (lambda: kiln.matmul(X, X), "matmul"),

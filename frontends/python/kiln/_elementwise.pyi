@@ -11,8 +11,6 @@ class _Binary(Protocol):
     @overload
     def __call__(self, a: _A, b: Any, /, *, out: _A | None = None) -> _A: ...
 
-def where(condition: _A, if_true: Any, if_false: Any, /, *, out: _A | None = None) -> _A: ...
-
 neg: _Unary
 abs: _Unary
 sign: _Unary

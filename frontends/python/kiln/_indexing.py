@@ -18,7 +18,7 @@ def _bounds(item: slice) -> tuple[Any, Any, Any]:
 
 
 def _position(item: Any, size: int) -> Any:
-    if isinstance(item, bool) or not hasattr(item, "__index__"):
+    if isinstance(item, bool) or _core.is_array(item) or not hasattr(item, "__index__"):
         raise Error(f"an index is an integer, a slice, None, ... or a lone array of integers; not {item!r}")
     position = item if isinstance(item, Size) else operator.index(item)
     if isinstance(position, int) and size != _core.dynamic and not -size <= position < size:

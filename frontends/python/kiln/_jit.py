@@ -7,6 +7,8 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, overload
 
+import numpy as np
+
 from kiln import _core
 from kiln._errors import Error
 from kiln._graph import Graph, graph_of
@@ -94,7 +96,7 @@ class Function(_core.Dispatcher):
             if isinstance(leaf, Size):
                 leaf.refuse()
             if not isinstance(leaf, Value):
-                if not isinstance(leaf, int | float | str | None):
+                if not isinstance(leaf, int | float | str | np.generic | None):
                     raise Error(f"a result is an array, a number, a string, or a container of those; not {leaf!r}")
                 return leaf
             graph.output(leaf)
@@ -126,5 +128,6 @@ def jit(function: Callable[..., Any] | None = None, /, *, threads: int = 0, dire
     if function is None:
         return functools.partial(jit, threads=threads, direct_arithmetic=direct_arithmetic)
     options = _core.CompileOptions(threads, direct_arithmetic, keep_channels_last=True)
-    has_own_out = not isinstance(function, Function) and "out" in inspect.signature(function).parameters
+    called = function.func if isinstance(function, functools.partial) else function
+    has_own_out = not isinstance(called, Function) and "out" in inspect.signature(function).parameters
     return Function(function, options, takes_out=not has_own_out)

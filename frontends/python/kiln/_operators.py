@@ -29,7 +29,7 @@ __all__ = [
     "group_norm", "hard_sigmoid", "instance_norm", "layer_norm", "leaky_relu", "log_softmax", "lrn", "matmul",
     "max_pool", "pad", "reduce_max", "reduce_mean", "reduce_min", "reduce_prod", "reduce_sum", "reduce_variance",
     "rescale", "reshape", "resize", "rms_norm", "selu", "shape_of", "slice", "softmax", "squeeze", "transpose",
-    "unsqueeze",
+    "unsqueeze", "where",
 ]
 # fmt: on
 
@@ -114,7 +114,7 @@ def _reduce(name: str, x: Any, axes: Axes, keep_axes: bool) -> Any:
     return apply(name, x, _listed(axes), keep_axes)
 
 
-# Elementwise operators that have defaults. The others are in _elementwise.py.
+# Elementwise operators that have defaults or named arguments. The others are in _elementwise.py.
 
 
 @operator
@@ -161,6 +161,12 @@ def clip(x: A, low: Operand = None, high: Operand = None, *, out: A | None = Non
     if low is not None:
         return apply("elementwise", "maximum", [x, low])
     return x if high is None else apply("elementwise", "minimum", [x, high])
+
+
+@operator
+def where(condition: A, if_true: Operand, if_false: Operand, *, out: A | None = None) -> A:
+    """Chooses by a boolean array. If both choices are numbers, the result is f32."""
+    return apply("elementwise", "where", [condition, if_true, if_false])
 
 
 # Shapes and movement

@@ -136,6 +136,9 @@ class Value(Traced):
     def __neg__(self) -> Value:
         return kiln.neg(self)
 
+    def __pos__(self) -> Value:
+        return self
+
     def __abs__(self) -> Value:
         return kiln.abs(self)
 
