@@ -1,65 +1,24 @@
 #include "cpu/target.hpp"
 
-#include <cmath>
-
 #include "cpu/kernels/attention.hpp"
 #include "cpu/kernels/contraction.hpp"
 #include "cpu/kernels/loops.hpp"
 #include "cpu/kernels/packing.hpp"
-#include "cpu/kernels/split.hpp"
 #include "cpu/kernels/window.hpp"
 #include "cpu/kernels/winograd.hpp"
-#include "expr/scalar.hpp"
-#include "graph/plan.hpp"
+#include "cpu/legalize.hpp"
 #include "ops/host.hpp"
 
 namespace kiln::cpu {
 namespace {
 
-using ops::Field;
 using ops::Source;
 using ops::Step;
-
-bool is_window(const Step& step) {
-  const auto* conv = step.as<ops::Convolution>();
-  return step.as<ops::Pooling>() || (conv && has_small_groups(conv->groups, step.sources[1].shape));
-}
 
 /// The axis of a nest's output that its vectors lie along.
 int lane_axis(const Step& step) {
   const bool channels = is_window(step) ? has_channel_lanes(step) : step.as<ops::Convolution>() != nullptr;
   return channels ? 1 : step.extents.size() - 1;
-}
-
-bool is_contiguous(const Source& source, int axis) { return source.shape[axis] == 1 || source.strides[axis] == 1; }
-
-/// Copies a source into another order of axes. What it broadcasts stays broadcast, but for the innermost axis.
-void reorder(ops::Schedule& schedule, Source& source, const Dims& order) {
-  Field field = Field::load(source, source.shape);
-  for (int axis = 0; axis < order.size(); ++axis)
-    if (source.strides[axis] == 0 && axis != order.back()) field.slice(axis, 0, 1);
-  schedule.store(field, order);
-  field.broadcast(source.shape);
-  source = {field.operands[0], source.shape};
-}
-
-/// Replaces a window's source by a copy that holds its padding.
-void pad_source(ops::Schedule& schedule, Step& step, ops::Geometry& geometry, double fill) {
-  Source& source = step.sources[0];
-  Field field = Field::load(source, source.shape);
-  Dims shape = source.shape, before = Dims::filled(shape.size(), 0);
-  for (int axis = 0; axis < geometry.kernel.size(); ++axis) {
-    const int64_t first = -geometry.pad_before[axis],
-                  end = geometry.source_index(axis, step.extents[axis + 2] - 1, geometry.kernel[axis] - 1) + 1;
-    const auto inside = [&](int64_t index) { return std::clamp<int64_t>(index, 0, source.shape[axis + 2]); };
-    field.slice(axis + 2, inside(first), inside(end) - inside(first));
-    shape[axis + 2] = end - first;
-    before[axis + 2] = std::clamp<int64_t>(-first, 0, end - first);
-    geometry.pad_before[axis] = 0;
-  }
-  source = {schedule.temporary(f32, shape, memory_order(source.shape, source.strides)), shape};
-  pad_into(schedule, field, source, shape, before,
-           [&](const Dims&, const Dims& extents) { return Field::constant(f32, extents, expr::bits_of(f32, fill)); });
 }
 
 /// What is plain C++ on any CPU.
@@ -82,7 +41,9 @@ class HostRoutine final : public TaskRoutine {
 
 class CpuTarget final : public graph::Target {
  public:
-  explicit CpuTarget(const CompileOptions& options) : options_(options) { machine(); }
+  explicit CpuTarget(const CompileOptions& options) : options_(options), legalizer_(*this, options.direct_arithmetic) {
+    machine();
+  }
 
   bool can_fuse(const Step& nest, const Step& fused) const override {
     const int axis = lane_axis(nest);
@@ -103,19 +64,7 @@ class CpuTarget final : public graph::Target {
     return pack_weights(schedule, use, weights, place);
   }
 
-  void legalize(ops::Schedule& schedule, Step step) const override {
-    if (step.as<ops::Loops>()) return add_loops(schedule, std::move(step));
-    if (step.as<ops::Matmul>()) legalize_matmul(schedule, step);
-    if (step.as<ops::Convolution>() && !step.sources[1].packed) pack_each_run(schedule, step);
-    if (is_window(step))
-      legalize_window(schedule, step);
-    else if (step.as<ops::Convolution>())
-      legalize_convolution(schedule, step);
-    for (int i = 0; i < 3 && step.as<ops::Attention>(); ++i)
-      if (!is_contiguous(step.sources[i], step.extents.size() - 1))
-        reorder(schedule, step.sources[i], identity_order(step.extents.size()));
-    schedule.add(std::move(step));
-  }
+  void legalize(ops::Schedule& schedule, Step step) const override { legalizer_.add(schedule, std::move(step)); }
 
   std::shared_ptr<const graph::Routine> build(const Step& step, int threads) const override {
     std::unique_ptr<TaskRoutine> routine;
@@ -136,69 +85,8 @@ class CpuTarget final : public graph::Target {
   }
 
  private:
-  static void pack_each_run(ops::Schedule& schedule, Step& step) {
-    step.sources[1] = pack_weights(schedule, step, step.sources[1],
-                                   schedule.temporary(f32, {packed_elements(step, step.sources[1])}, {0}));
-  }
-
-  static void legalize_matmul(ops::Schedule& schedule, Step& step) {
-    const int last = step.extents.size() - 1;
-    Source &a = step.sources[0], &b = step.sources[1];
-    const bool a_is_cached = a.shape[last] * std::abs(a.strides[last]) * float_bytes <= machine().l1_bytes;
-    if (!is_contiguous(a, last) && !a_is_cached) reorder(schedule, a, identity_order(last + 1));
-    const bool b_is_cached = b.shape[last - 1] * std::abs(b.strides[last - 1]) * float_bytes <= machine().l1_bytes;
-    if (!b.packed && !(is_contiguous(b, last) && b_is_cached)) pack_each_run(schedule, step);
-  }
-
-  static void legalize_window(ops::Schedule& schedule, Step& step) {
-    auto* pooling = std::get_if<ops::Pooling>(&step.nest);
-    ops::Geometry& geometry = pooling ? pooling->geometry : std::get<ops::Convolution>(step.nest).geometry;
-    if (has_channel_lanes(step) && !is_contiguous(step.sources[0], 1))
-      reorder(schedule, step.sources[0], channels_last_order(step.extents.size()));
-    if (geometry.kernel.back() > most_unrolled_taps && needs_padding(geometry, step.sources[0].shape, step.extents))
-      pad_source(schedule, step, geometry, pooling && pooling->reducer == expr::Reducer::max ? -INFINITY : 0);
-  }
-
-  void legalize_convolution(ops::Schedule& schedule, Step& step) const {
-    Source& x = step.sources[0];
-    ops::Geometry& geometry = std::get<ops::Convolution>(step.nest).geometry;
-    if (x.shape[1] >= machine().lanes() && !is_contiguous(x, 1))
-      reorder(schedule, x, channels_last_order(x.shape.size()));
-    if (!lists_taps(step) && needs_padding(geometry, x.shape, step.extents)) pad_source(schedule, step, geometry, 0);
-    const bool constant = schedule.buffers[step.sources[1].buffer].packed;
-    if (const int tile = options_.direct_arithmetic ? 0 : choose_winograd_tile(step, constant)) {
-      const Dims shape = winograd_weights_shape(step, tile);
-      const ops::Access place = constant ? schedule.constant(winograd_weights(schedule, step.sources[1], tile, shape))
-                                         : schedule.temporary(f32, shape, identity_order(shape.size()));
-      if (!constant) transform_weights(schedule, step.sources[1], tile, place, f32);
-      step.sources.push_back({place, shape, true});
-    }
-  }
-
-  /// Transforms constant weights once for all of the program's plans.
-  Tensor winograd_weights(const ops::Schedule& schedule, Source packed, int tile, const Dims& shape) const {
-    const Tensor& stored = schedule.buffers[packed.buffer].tensor;
-    Key key;
-    return transformed_
-        .get(key << reinterpret_cast<Pointer>(stored.data()) << tile,
-             [&] {
-               auto weights = std::make_shared<Transformed>(Transformed{Tensor(f32, shape)});
-               ops::Schedule once;
-               packed.buffer = once.constant(stored).buffer;
-               transform_weights(once, packed, tile, once.constant(weights->tensor), f32);
-               graph::run_once(std::move(once), *this, 1);
-               return weights;
-             })
-        ->tensor;
-  }
-
-  struct Transformed {
-    Tensor tensor;
-    size_t bytes() const { return tensor.size() * float_bytes; }
-  };
-
   CompileOptions options_;
-  mutable Cache<Transformed> transformed_{SIZE_MAX};  // At most two for each of the program's weights.
+  Legalizer legalizer_;
 };
 
 }  // namespace

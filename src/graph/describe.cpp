@@ -57,15 +57,17 @@ StepInfo describe(const ops::Step& step, const ops::Network& network) {
   for (const auto* operands : {&step.inputs, &step.outputs})
     for (const ops::Access& access : *operands) info.bytes += distinct_bytes(access, step.extents);
 
-  std::string_view last;
   for (int id : step.nodes) {
     const ops::Node& node = network.nodes[id];
     if (info.label.empty()) info.label = node.label;
-    const bool only_moves = node.op->copies(0) && node.op->role(0) == ops::Role::fused && !last.empty();
-    if (!only_moves) info.operators += (last.empty() ? "" : "+") + std::string(last = node.op->name());
+    // Views cost nothing, and another product's node is here only for its bias.
+    const bool is_minor = (node.op->copies(0) && node.op->role(0) == ops::Role::fused) ||
+                          (node.inputs.size() > 1 && node.op->role(1) == ops::Role::weights);
+    if (info.operators.empty() || !is_minor)
+      info.operators += (info.operators.empty() ? "" : "+") + std::string(node.op->name());
   }
   if (step.as<ops::Loops>() && step.formula.cost() == 0)
-    info.operators = last.empty() ? "copy" : "copy for " + info.operators;
+    info.operators = info.operators.empty() ? "copy" : "copy for " + info.operators;
   return info;
 }
 

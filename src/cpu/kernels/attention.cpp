@@ -31,7 +31,10 @@ std::unique_ptr<const LoopsRoutine> copier(DType dtype, const Dims& extents, con
 class AttentionRoutine final : public TaskRoutine {
  public:
   AttentionRoutine(const ops::Step& step, int threads)
-      : nest_(*step.as<ops::Attention>()), sources_(step.sources), output_(step.outputs[0]) {
+      : nest_(*step.as<ops::Attention>()),
+        sources_(step.sources),
+        outputs_(step.outputs),
+        is_partial_(outputs_.size() > 1) {
     const int rank = step.extents.size();
     batch_ = subrange(step.extents, 0, rank - 2);
     queries_ = step.extents[rank - 2];
@@ -61,8 +64,11 @@ class AttentionRoutine final : public TaskRoutine {
              (offset_of(index, operand.strides) + row * row_stride(operand) + column * operand.strides.back()) *
                  size_of(operand.dtype);
     };
-    const Pointer output = operands[sources_.size() + 1] +
-                           (offset_of(index, output_.strides) + query * row_stride(output_)) * size_of(output_.dtype);
+    const auto output = [&](size_t which, int64_t row) {
+      const Access& operand = outputs_[which];
+      return operands[sources_.size() + 1 + which] +
+             (offset_of(index, operand.strides) + row * row_stride(operand)) * size_of(operand.dtype);
+    };
     const auto copy = [&](const LoopsRoutine& routine, Pointer from, Pointer to) {
       routine.run_all(std::array{from, to}.data(), 0);
     };
@@ -95,8 +101,11 @@ class AttentionRoutine final : public TaskRoutine {
 
       Pointer values = address(values_source, key, 0);
       if (block.values) copy(*block.values, std::exchange(values, scratch + values_at_), scratch + values_at_);
-      block.weighted_sum.run({scores, values, 0, sums, decays, totals, shape.is_last ? output : sums});
+      block.weighted_sum.run({scores, values, 0, sums, decays, totals, shape.is_last ? output(0, query) : sums});
     });
+    for (int64_t i = 0; is_partial_ && i < std::min(query_block_, queries_ - query); ++i)
+      for (const auto& [which, place] : {std::pair{1, maxima_at_}, {2, totals_at_}})
+        *reinterpret_cast<float*>(output(which, query + i)) = reinterpret_cast<const float*>(scratch + place)[i];
   }
 
   std::string plan() const override {
@@ -123,7 +132,7 @@ class AttentionRoutine final : public TaskRoutine {
     const int axis = batch_.size() - 1;
     if (axis < 0 || sources_[keys_source].strides[axis] != 0 || sources_[values_source].strides[axis] != 0) return;
     queries_ = std::exchange(batch_[axis], 1);
-    output_.strides[axis + 1] = output_.strides[axis];
+    for (Access& output : outputs_) output.strides[axis + 1] = output.strides[axis];
     for (size_t i = 0; i < sources_.size(); ++i)
       if (i != keys_source && i != values_source) sources_[i].strides[axis + 1] = sources_[i].strides[axis];
   }
@@ -255,16 +264,11 @@ class AttentionRoutine final : public TaskRoutine {
     if (shape.crosses_diagonal) score = select(formula.position(3, s32) <= formula.position(4, s32), score, -INFINITY);
     const Expr old_maximum = shape.is_first ? score.like(-INFINITY) : formula.load(1, f32);
     const Expr maximum = max_or_second(reduce(Reducer::fast_max, score), old_maximum);
-    const Expr origin =
-        select(equal(maximum, -INFINITY), 0.0, maximum);  // While all is masked, weights are 0, not NaN.
+    const Expr origin = origin_for(maximum);
     const Expr weight = exp_of_nonpositive(score - origin);
     Expr total = reduce(Reducer::sum, weight), decay = score.like(0);
     if (!shape.is_first) total = fma(formula.load(2, f32), decay = exp_of_nonpositive(old_maximum - origin), total);
-    if (shape.is_last) {
-      const Expr is_zero =
-          nest_.zeros == Zeros::every_nan ? ~(total > 0) : equal(total, nest_.zeros == Zeros::none ? NAN : 0.0);
-      total = select(is_zero, 0.0, 1 / total);
-    }
+    if (shape.is_last && !is_partial_) total = normalizer(total, nest_.zeros);
     formula.results = {weight.id, maximum.id, total.id, decay.id};
     return step;
   }
@@ -272,18 +276,19 @@ class AttentionRoutine final : public TaskRoutine {
   Epilogue sum_epilogue(const Shape& shape) const {
     const Stream sums{f32, sums_pitch_, 1}, per_query{f32, 1, 0};
     Epilogue epilogue{
-        {}, {sums, per_query, per_query, shape.is_last ? Stream{output_.dtype, row_stride(output_), 1} : sums}};
+        {}, {sums, per_query, per_query, shape.is_last ? Stream{outputs_[0].dtype, row_stride(outputs_[0]), 1} : sums}};
     expr::Formula& formula = epilogue.formula;
     Expr sum = formula.load(0, f32);
     if (!shape.is_first) sum = fma(formula.load(1, f32), formula.load(2, f32), sum);
-    if (shape.is_last) sum = select(equal(formula.load(3, f32), 0.0), 0.0, sum * formula.load(3, f32));
+    if (shape.is_last && !is_partial_) sum = normalized(sum, formula.load(3, f32));
     formula.results = {sum.id};
     return epilogue;
   }
 
   const ops::Attention nest_;
   std::vector<ops::Source> sources_;
-  Access output_;
+  std::vector<Access> outputs_;
+  const bool is_partial_;
   Dims batch_;
   int64_t queries_ = 0, keys_ = 0, depth_ = 0, width_ = 0;
   int64_t query_block_ = 0, key_block_ = 0;
@@ -297,6 +302,15 @@ class AttentionRoutine final : public TaskRoutine {
 };
 
 }  // namespace
+
+Expr origin_for(Expr maximum) { return select(equal(maximum, -INFINITY), 0.0, maximum); }
+
+Expr normalizer(Expr total, Zeros zeros) {
+  if (zeros == Zeros::none) return 1 / total;
+  return select(zeros == Zeros::every_nan ? ~(total > 0) : equal(total, 0.0), 0.0, 1 / total);
+}
+
+Expr normalized(Expr sum, Expr normalizer) { return select(equal(normalizer, 0.0), 0.0, sum * normalizer); }
 
 std::unique_ptr<TaskRoutine> make_attention(const ops::Step& step, int threads) {
   return std::make_unique<AttentionRoutine>(step, threads);

@@ -211,7 +211,10 @@ class Contraction final : public TaskRoutine {
 
   /// The blocks fix the order of the sums, so they depend on the problem alone.
   void choose_depth_blocks() {
-    const int64_t most_terms = machine().l2_bytes / 448;
+    // A large B that is not packed is read a few whole rows at a time, which the hardware can prefetch.
+    const bool is_wide = !problem_.layout.b_padded &&
+                         problem_.depth * std::abs(problem_.layout.b_depth_stride) * float_bytes > machine().l1_bytes;
+    const int64_t most_terms = is_wide ? TileKernelSpec::most_fixed_depth : machine().l2_bytes / 448;
     const int64_t blocks = ceil_div(problem_.depth * problem_.layout.tap_count, most_terms);
     block_depth_ = std::min(problem_.depth, round_up(ceil_div(problem_.depth, blocks), blocks > 1 ? 16 : 1));
     depth_blocks_ = ceil_div(problem_.depth, block_depth_);

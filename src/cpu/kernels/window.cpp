@@ -1,12 +1,17 @@
 #include "cpu/kernels/window.hpp"
 
 #include "base/errors.hpp"
+#include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/window_kernel.hpp"
 
 namespace kiln::cpu {
 namespace {
 
 using Spec = WindowKernelSpec;
+
+const ops::Geometry& geometry_of(const ops::Step& step) {
+  return step.as<ops::Pooling>() ? step.as<ops::Pooling>()->geometry : step.as<ops::Convolution>()->geometry;
+}
 
 class WindowRoutine final : public TaskRoutine {
  public:
@@ -180,8 +185,9 @@ class WindowRoutine final : public TaskRoutine {
 
 }  // namespace
 
-const ops::Geometry& geometry_of(const ops::Step& step) {
-  return step.as<ops::Pooling>() ? step.as<ops::Pooling>()->geometry : step.as<ops::Convolution>()->geometry;
+bool is_window(const ops::Step& step) {
+  const auto* conv = step.as<ops::Convolution>();
+  return step.as<ops::Pooling>() || (conv && has_small_groups(conv->groups, step.sources[1].shape));
 }
 
 bool has_channel_lanes(const ops::Step& step) {

@@ -323,10 +323,9 @@ Dims winograd_weights_shape(const ops::Step& step, int tile) {
   return {round_up(step.extents[1], machine().lanes()), step.sources[0].shape[1], tile + 2, tile + 2};
 }
 
-void transform_weights(ops::Schedule& schedule, const ops::Source& packed, int tile, const ops::Access& place,
-                       DType precision) {
+void transform_weights(ops::Schedule& schedule, const ops::Source& packed, int tile, const ops::Access& place) {
   const int64_t lanes = machine().lanes(), run = packed.shape[1] * lanes, points = (tile + 2) * (tile + 2);
-  ops::Step step{ops::Loops{}, {ceil_div(packed.shape[0], lanes), run}, {}, winograd_weights_formula(tile, precision)};
+  ops::Step step{ops::Loops{}, {ceil_div(packed.shape[0], lanes), run}, {}, winograd_weights_formula(tile)};
   for (int64_t tap = 0; tap < 9; ++tap)
     step.inputs.push_back({packed.buffer, f32, packed.offset + tap * run, {9 * run, 1}});
   for (int64_t point = 0; point < points; ++point)

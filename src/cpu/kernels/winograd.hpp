@@ -11,8 +11,7 @@ int choose_winograd_tile(const ops::Step& step, bool constant_weights);
 
 /// The shape of the transformed weights: packed weights with a tap for each point of the tile.
 Dims winograd_weights_shape(const ops::Step& step, int tile);
-void transform_weights(ops::Schedule& schedule, const ops::Source& packed, int tile, const ops::Access& place,
-                       DType precision);
+void transform_weights(ops::Schedule& schedule, const ops::Source& packed, int tile, const ops::Access& place);
 
 std::unique_ptr<TaskRoutine> make_winograd(const ops::Step& step, int threads);
 

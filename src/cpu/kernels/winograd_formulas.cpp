@@ -87,32 +87,28 @@ Line transform_output(int outputs, const Line& products) {
 }
 
 /// Transforms each column of a square, and then each row. Nodes are in a good order to compute them in.
-expr::Formula in_both_directions(int outputs, int side, DType precision, Line (*transform)(int, const Line&)) {
+expr::Formula in_both_directions(int outputs, int side, Line (*transform)(int, const Line&)) {
   expr::Formula formula;
   std::vector<Line> columns;
   for (int column = 0; column < side; ++column) {
     Line line;
-    for (int row = 0; row < side; ++row) line.push_back(convert(formula.load(row * side + column, f32), precision));
+    for (int row = 0; row < side; ++row) line.push_back(formula.load(row * side + column, f32));
     columns.push_back(transform(outputs, line));
   }
   for (size_t row = 0; row < columns[0].size(); ++row) {
     Line line;
     for (const Line& column : columns) line.push_back(column[row]);
-    for (Expr result : transform(outputs, line)) formula.results.push_back(convert(result, f32).id);
+    for (Expr result : transform(outputs, line)) formula.results.push_back(result.id);
   }
   return formula;
 }
 
 }  // namespace
 
-expr::Formula winograd_weights_formula(int outputs, DType precision) {
-  return in_both_directions(outputs, 3, precision, transform_weights);
-}
-expr::Formula winograd_input_formula(int outputs) {
-  return in_both_directions(outputs, outputs + 2, f32, transform_input);
-}
+expr::Formula winograd_weights_formula(int outputs) { return in_both_directions(outputs, 3, transform_weights); }
+expr::Formula winograd_input_formula(int outputs) { return in_both_directions(outputs, outputs + 2, transform_input); }
 expr::Formula winograd_output_formula(int outputs) {
-  return in_both_directions(outputs, outputs + 2, f32, transform_output);
+  return in_both_directions(outputs, outputs + 2, transform_output);
 }
 
 }  // namespace kiln::cpu

@@ -6,7 +6,7 @@
 namespace kiln::cpu {
 
 /// Each reads its operands, and gives its results, as a square in row-major order. `outputs` is m: 2 or 4.
-expr::Formula winograd_weights_formula(int outputs, DType precision);
+expr::Formula winograd_weights_formula(int outputs);
 expr::Formula winograd_input_formula(int outputs);
 expr::Formula winograd_output_formula(int outputs);
 

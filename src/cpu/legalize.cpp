@@ -1,0 +1,165 @@
+#include "cpu/legalize.hpp"
+
+#include <cmath>
+
+#include "cpu/kernels/contraction.hpp"
+#include "cpu/kernels/emit.hpp"
+#include "cpu/kernels/key_split.hpp"
+#include "cpu/kernels/packing.hpp"
+#include "cpu/kernels/split.hpp"
+#include "cpu/kernels/window.hpp"
+#include "cpu/kernels/winograd.hpp"
+#include "expr/scalar.hpp"
+#include "graph/plan.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+using ops::Access;
+using ops::Field;
+using ops::Source;
+using ops::Step;
+
+/// Up to this many rows, packing B on each run would cost more than it saves.
+constexpr int64_t few_rows = 40;
+
+bool is_contiguous(const Source& source, int axis) { return source.shape[axis] == 1 || source.strides[axis] == 1; }
+
+/// Copies a source into another order of axes. What it broadcasts stays broadcast, but for the innermost axis.
+void reorder(ops::Schedule& schedule, Source& source, const Dims& order) {
+  Field field = Field::load(source, source.shape);
+  for (int axis = 0; axis < order.size(); ++axis)
+    if (source.strides[axis] == 0 && axis != order.back()) field.slice(axis, 0, 1);
+  schedule.store(field, order);
+  field.broadcast(source.shape);
+  source = {field.operands[0], source.shape};
+}
+
+/// Replaces a window's source by a copy that holds its padding.
+void pad_source(ops::Schedule& schedule, Step& step, ops::Geometry& geometry, double fill) {
+  Source& source = step.sources[0];
+  Field field = Field::load(source, source.shape);
+  Dims shape = source.shape, before = Dims::filled(shape.size(), 0);
+  for (int axis = 0; axis < geometry.kernel.size(); ++axis) {
+    const int64_t first = -geometry.pad_before[axis],
+                  end = geometry.source_index(axis, step.extents[axis + 2] - 1, geometry.kernel[axis] - 1) + 1;
+    const auto inside = [&](int64_t index) { return std::clamp<int64_t>(index, 0, source.shape[axis + 2]); };
+    field.slice(axis + 2, inside(first), inside(end) - inside(first));
+    shape[axis + 2] = end - first;
+    before[axis + 2] = std::clamp<int64_t>(-first, 0, end - first);
+    geometry.pad_before[axis] = 0;
+  }
+  source = {schedule.temporary(f32, shape, memory_order(source.shape, source.strides)), shape};
+  pad_into(schedule, field, source, shape, before,
+           [&](const Dims&, const Dims& extents) { return Field::constant(f32, extents, expr::bits_of(f32, fill)); });
+}
+
+void pack_each_run(ops::Schedule& schedule, Step& step) {
+  step.sources[1] = pack_weights(schedule, step, step.sources[1],
+                                 schedule.temporary(f32, {packed_elements(step, step.sources[1])}, {0}));
+}
+
+/// Rewrites a product with one B for its whole batch as (B' A')', if all its rows can be seen as one axis.
+void swap_operands(Step& step) {
+  const int last = step.extents.size() - 1;
+  const Source &a = step.sources[0], &b = step.sources[1];
+  const int64_t columns = step.extents[last], rows = element_count(step.extents) / columns, depth = a.shape[last];
+  bool fits = true;
+  const auto turned = [&](Access access, const Dims& shape) {
+    const std::optional<Dims> strides = reshaped_strides(shape, access.strides, {rows, shape[last]});
+    fits &= strides.has_value();
+    if (strides) access.strides = permuted(*strides, {1, 0});
+    return access;
+  };
+  Step swapped = step;
+  swapped.extents = {columns, rows};
+  swapped.sources = {{{b.buffer, f32, b.offset, {b.strides[last], b.strides[last - 1]}}, {columns, depth}},
+                     {turned(a, a.shape), {depth, rows}}};
+  for (auto* operands : {&swapped.inputs, &swapped.outputs})
+    for (Access& operand : *operands) operand = turned(operand, step.extents);
+  if (fits) step = std::move(swapped);
+}
+
+void legalize_matmul(ops::Schedule& schedule, Step& step) {
+  const auto last = [&] { return step.extents.size() - 1; };
+  const auto spans_first_cache = [&](const Source& source, int axis) {
+    return source.shape[axis] * std::abs(source.strides[axis]) * float_bytes > machine().l1_bytes;
+  };
+  int64_t rows = step.extents[last() - 1];  // That each B serves.
+  for (int axis = 0; axis < last() - 1; ++axis) rows *= step.sources[1].strides[axis] == 0 ? step.extents[axis] : 1;
+  // A large B whose depth is contiguous can be read where it lies, as the operand that is broadcast.
+  if (const Source& b = step.sources[1]; !b.packed && rows <= few_rows && !is_contiguous(b, last()) &&
+                                         is_contiguous(b, last() - 1) && rows < b.shape[last()] &&
+                                         rows * b.shape[last()] == element_count(step.extents))
+    swap_operands(step);
+
+  Source &a = step.sources[0], &b = step.sources[1];
+  if (!is_contiguous(a, last()) && spans_first_cache(a, last())) reorder(schedule, a, identity_order(last() + 1));
+  if (!b.packed && (!is_contiguous(b, last()) || (rows > few_rows && spans_first_cache(b, last() - 1))))
+    pack_each_run(schedule, step);
+}
+
+void legalize_window(ops::Schedule& schedule, Step& step) {
+  auto* pooling = std::get_if<ops::Pooling>(&step.nest);
+  ops::Geometry& geometry = pooling ? pooling->geometry : std::get<ops::Convolution>(step.nest).geometry;
+  if (has_channel_lanes(step) && !is_contiguous(step.sources[0], 1))
+    reorder(schedule, step.sources[0], channels_last_order(step.extents.size()));
+  if (geometry.kernel.back() > most_unrolled_taps && needs_padding(geometry, step.sources[0].shape, step.extents))
+    pad_source(schedule, step, geometry, pooling && pooling->reducer == expr::Reducer::max ? -INFINITY : 0);
+}
+
+void legalize_convolution(ops::Schedule& schedule, Step& step) {
+  Source& x = step.sources[0];
+  ops::Geometry& geometry = std::get<ops::Convolution>(step.nest).geometry;
+  if (x.shape[1] >= machine().lanes() && !is_contiguous(x, 1))
+    reorder(schedule, x, channels_last_order(x.shape.size()));
+  if (!lists_taps(step) && needs_padding(geometry, x.shape, step.extents)) pad_source(schedule, step, geometry, 0);
+}
+
+}  // namespace
+
+void Legalizer::add(ops::Schedule& schedule, Step step) const {
+  if (step.as<ops::Loops>()) return add_loops(schedule, std::move(step));
+  if (step.as<ops::Attention>()) {
+    for (Source& source : std::span(step.sources).first(3))
+      if (!is_contiguous(source, step.extents.size() - 1))
+        reorder(schedule, source, identity_order(step.extents.size()));
+    return add_attention(schedule, std::move(step));
+  }
+  if (step.as<ops::Matmul>()) legalize_matmul(schedule, step);
+  if (step.as<ops::Convolution>() && !step.sources[1].packed) pack_each_run(schedule, step);
+  if (is_window(step)) {
+    legalize_window(schedule, step);
+  } else if (step.as<ops::Convolution>()) {
+    legalize_convolution(schedule, step);
+    if (!direct_arithmetic_) use_winograd_if_quicker(schedule, step);
+  }
+  schedule.add(std::move(step));
+}
+
+void Legalizer::use_winograd_if_quicker(ops::Schedule& schedule, Step& step) const {
+  Source packed = step.sources[1];
+  const bool constant = schedule.buffers[packed.buffer].packed;
+  const int tile = choose_winograd_tile(step, constant);
+  if (tile == 0) return;
+  const Dims shape = winograd_weights_shape(step, tile);
+  if (!constant) {
+    step.sources.push_back({schedule.temporary(f32, shape, identity_order(shape.size())), shape, true});
+    return transform_weights(schedule, packed, tile, step.sources.back());
+  }
+  const Tensor stored = schedule.buffers[packed.buffer].tensor;
+  const auto transform = [&] {
+    const Tensor weights(f32, shape);
+    ops::Schedule once;
+    packed.buffer = once.constant(stored).buffer;
+    transform_weights(once, packed, tile, once.constant(weights));
+    graph::run_once(std::move(once), target_, 1);
+    return std::make_shared<const Transformed>(Transformed{weights});
+  };
+  Key key;
+  step.sources.push_back(
+      {schedule.constant(transformed_.get(key << reinterpret_cast<Pointer>(stored.data()) << tile, transform)->tensor),
+       shape, true});
+}
+
+}  // namespace kiln::cpu
