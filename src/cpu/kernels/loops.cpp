@@ -99,8 +99,12 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
 
   if (transposed >= 0) {
     spec_.row_group = static_cast<int>(std::min<int64_t>(rows_, 2 * lanes));
-    if (Spec last = spec_; (last.row_group = static_cast<int>(rows_ % spec_.row_group)) > 0)
-      last_rows_kernel_ = loops_kernel(last);
+    Spec last = spec_;
+    last.row_group = static_cast<int>(rows_ % spec_.row_group);
+    // A lone row has no neighbours to be transposed with.
+    for (auto& operand : last.operands)
+      if (last.row_group == 1 && operand.lanes == Lanes::transposed) operand.lanes = Lanes::strided;
+    if (last.row_group > 0) last_rows_kernel_ = loops_kernel(last);
   }
   kernel_ = loops_kernel(spec_);
   return row_axis;
