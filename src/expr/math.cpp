@@ -59,21 +59,19 @@ struct Split {
   Expr rest;
 };
 
-/// The step is ln 2 times a power of two.
-Split split(Expr x, double step, int shift = 0) {
+/// The step is ln 2 times a power of two. `precisely` adds a term for the part of it that the type can't hold, which
+/// matters when n is large.
+Split split(Expr x, double step, int shift = 0, bool precisely = false) {
   const Format format = format_of(x);
   const double offset = rounder(x) + format.exponent_bias + shift;
-  const Expr biased = fma(x, 1 / step, offset);
+  const Expr biased = fma(x, 1 / step, offset), n = biased - offset;
   const Expr power = bitcast(bitcast(biased, format.integer) << format.fraction_bits, x.type());
-  return {power, fma(biased - offset, -step, x)};
+  const Expr rest = fma(n, -step, x);
+  const double lost = step / ln2 * by_type(x, -1.9046542121259336e-9, 2.3190468138462996e-17);
+  return {power, precisely ? fma(n, -lost, rest) : rest};
 }
 
-/// The same, with one more term for the part of the step that the type can't hold, which matters when n is large.
-Split split_precisely(Expr x, double step, int shift = 0) {
-  const auto [power, rest] = split(x, step, shift);
-  const Expr n = x.formula->at(rest.node().args[0]);
-  return {power, fma(n, -step / ln2 * by_type(x, -1.9046542121259336e-9, 2.3190468138462996e-17), rest)};
-}
+Split split_precisely(Expr x, double step, int shift = 0) { return split(x, step, shift, true); }
 
 /// (e^r - 1) / r, for |r| up to ln 2 / 2. In f32 it gives e^r - 1 to 1.3e-8, relative.
 Coefficients exp_slope(Expr r) {
