@@ -163,14 +163,18 @@ Value instance_norm(const Value& x, const Value& scale, const Value& shift, doub
 Value batch_norm(const Value& x, const Value& mean, const Value& variance, const Value& scale, const Value& shift,
                  double epsilon) {
   const std::vector<Value> inputs = ops::as_operator("batch_norm", [&] {
+    // All in the compute type, or the factor of a 16-bit float would be rounded before it is used.
+    ops::require_float(x.dtype(), "x");
+    const DType wide = expr::compute_type(x.dtype());
     const auto shaped = [&](const Value& value, std::string_view name) {
-      return ops::along_channels(value, x.rank(), name);
+      ops::require_same_type(x.dtype(), value.dtype(), name);
+      return cast(ops::along_channels(value, x.rank(), name), wide);
     };
     const Value deviation = sqrt(shaped(variance, "variance") + epsilon);
-    return std::vector{x, shaped(mean, "mean"), (scale ? Operand(shaped(scale, "scale")) : 1) / deviation,
-                       shift ? shaped(shift, "shift") : x.graph().scalar(0, x.dtype())};
+    return std::vector{cast(x, wide), shaped(mean, "mean"), (scale ? Operand(shaped(scale, "scale")) : 1) / deviation,
+                       shift ? shaped(shift, "shift") : x.graph().scalar(0, wide)};
   });
-  return ops::add_node<ops::BatchNorm>(inputs);
+  return cast(ops::add_node<ops::BatchNorm>(inputs), x.dtype());
 }
 
 BatchNormResult batch_norm_training(const Value& x, const Value& scale, const Value& shift, double epsilon) {

@@ -24,7 +24,8 @@ struct AxisSampler {
     const double length = size * numerator / denominator, centred = (i + 0.5) * denominator / numerator - 0.5;
     switch (resampling.coordinates) {
       case Coordinates::half_pixel: return centred;
-      case Coordinates::half_pixel_symmetric: return size / 2 * (1 - static_cast<double>(to) / length) + centred;
+      case Coordinates::half_pixel_symmetric:
+        return (i + 0.5 + (length - static_cast<double>(to)) / 2) * denominator / numerator - 0.5;
       case Coordinates::pytorch_half_pixel: return to > 1 ? centred : 0;
       case Coordinates::align_corners: return to > 1 ? i * (size - 1) / (length - 1) : 0;
       default: return i * denominator / numerator;
@@ -55,7 +56,7 @@ struct AxisSampler {
   }
 };
 
-Field resample(Schedule& schedule, Field& x, std::span<const AxisSampler> samplers) {
+Field resample(Schedule& schedule, Field& x, std::span<const AxisSampler> samplers, DType dtype) {
   const Source source = schedule.source(x, x.dtype);
   Dims shape = x.shape;
   for (const AxisSampler& sampler : samplers) shape[sampler.axis] = sampler.to;
@@ -82,7 +83,7 @@ Field resample(Schedule& schedule, Field& x, std::span<const AxisSampler> sample
     const Expr first = part(lower) * (1 - weight);
     return fma(part(upper), weight, first);
   };
-  Field field = lookup.builder.finish(blend(0, {}), x.dtype);
+  Field field = lookup.builder.finish(blend(0, {}), dtype);
   field.order = memory_order(source.shape, source.strides);
   return field;
 }
@@ -125,14 +126,15 @@ class Resize final : public Operator {
       if (numerator != denominator)
         samplers.push_back({resampling_, static_cast<int>(axis), from, to, numerator, denominator});
     }
+    const DType between_passes = resampling_.mode == Resampling::Mode::linear ? expr::compute_type(x.dtype) : x.dtype;
     // Along the contiguous axis each element is a separate load, so that axis has a pass of its own. So has any axis
     // past the third, which would double the loads again.
     while (samplers.size() > 3 || (samplers.size() > 1 && x.operands[0].strides[samplers.back().axis] == 1)) {
-      x = resample(lowering.schedule, x, std::span(samplers).last(1));
+      x = resample(lowering.schedule, x, std::span(samplers).last(1), between_passes);
       lowering.schedule.store(x);
       samplers.pop_back();
     }
-    return samplers.empty() ? x : resample(lowering.schedule, x, samplers);
+    return samplers.empty() ? x : resample(lowering.schedule, x, samplers, lowering.result.dtype);
   }
 
  private:
