@@ -1,2 +1,3 @@
 include(GoogleTest)
 add_subdirectory(vir)
+add_subdirectory(ops)

@@ -1,0 +1,10 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_executable(ops_test ${sources})
+target_link_libraries(ops_test PRIVATE kiln GTest::gtest_main)
+# Most of the time goes into compiling the same headers and templates, so files are compiled in batches.
+set_target_properties(ops_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
+target_compile_options(ops_test PRIVATE -O1)
+
+add_test(NAME ops COMMAND ops_test)
+add_test(NAME ops_interpreted COMMAND ops_test --gtest_filter=-*Large*)
+set_tests_properties(ops_interpreted PROPERTIES ENVIRONMENT "KILN_ISA=interpreter;KILN_TEST_EFFORT=0.1")
