@@ -59,7 +59,7 @@ Value build(Graph& graph, const MatmulProblem& problem, const BenchCommand&, std
 
 void time_problem(std::string_view descriptor, const BenchCommand& command) {
   const auto problem = parse_descriptor(descriptor, command.deconvolution);
-  std::mt19937 random;  // NOLINT(cert-msc*): the same data on every run
+  std::mt19937 random;
   Graph graph;
   graph.output(std::visit([&](const auto& kind) { return build(graph, kind, command, random); }, problem));
   const Program program = compile(std::move(graph), Device::parse(command.target.device), command.target.options);

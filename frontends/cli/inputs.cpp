@@ -39,6 +39,7 @@ class NamedSizes {
 
   void learn(const ModelPort& port, const Dims& shape) {
     for (int axis = 0; axis < port.shape.size(); ++axis) sizes_.emplace(port.size_names[axis], shape[axis]);
+    given_.emplace(std::pair(port.dtype, to_string(port.shape)), shape);
   }
 
   Dims choose(const ModelPort& port) {
@@ -66,7 +67,10 @@ class NamedSizes {
     return sum;
   }
 
-  static int64_t guess(const ModelPort& port, int axis, const std::string& name) {
+  int64_t guess(const ModelPort& port, int axis, const std::string& name) const {
+    // Exporters often name a mask's sizes apart from those of its token ids.
+    if (const auto twin = given_.find({port.dtype, to_string(port.shape)}); twin != given_.end())
+      return twin->second[axis];
     if (mentions(name, {"seq", "length", "token"})) return 128;
     if (axis == 0 || mentions(name, {"batch"})) return 1;
     if (port.shape.size() != 4) return 128;
@@ -75,6 +79,7 @@ class NamedSizes {
   }
 
   std::map<std::string, int64_t> sizes_;
+  std::map<std::pair<DType, std::string>, Dims> given_;  ///< The shapes that are given, by declared type and shape.
 };
 
 /// Elements that suit what the input's name and type say that it is.

@@ -69,6 +69,7 @@ bool run(const RunCommand& command) {
   }
 
   const std::vector<View> outputs(output_tensors.begin(), output_tensors.end());
+  program.run(inputs, outputs);  // Given outputs have a plan of their own.
   const Timing timing = measure([&] { program.run(inputs, outputs); }, command.repetition);
   fmt::print("latency  {} (median of {}; fastest {}, first run {})\n", duration(timing.median), timing.runs,
              duration(timing.fastest), duration(first_run));

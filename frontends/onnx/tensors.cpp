@@ -79,9 +79,7 @@ uint64_t external_number(const Header& header, const std::string& key, uint64_t 
 Tensor decode(std::string_view message, ModelFiles* files) {
   Header header = parse_header(message);
   const DType dtype = dtype_from_code(header.type_code);
-  int64_t needed = 0;
-  if (__builtin_mul_overflow(element_count(header.shape), size_of(dtype), &needed))
-    invalid("the size in bytes of its shape, {}, overflows", to_string(header.shape));
+  const int64_t needed = element_count(header.shape) * size_of(dtype);
 
   const MappedFile* file = files ? &files->model() : nullptr;
   if (header.is_external) {
