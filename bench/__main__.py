@@ -62,6 +62,8 @@ def parse_arguments() -> argparse.Namespace:
     options.publish |= len(sys.argv) == 1
     options.libraries = ["kiln", *(peer for peer in peers if peer != "none")]
     options.threads = sorted({*(options.threads or (1, len(os.sched_getaffinity(0))))})
+    if options.threads[-1] > len(os.sched_getaffinity(0)):
+        parser.error(f"{options.threads[-1]} threads are more than the {len(os.sched_getaffinity(0))} CPUs here")
     options.models = options.models or list(architectures.KNOWN)
     for name in options.models:
         architectures.find(name)

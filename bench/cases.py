@@ -88,9 +88,12 @@ class Case:
     @property
     def valid(self) -> bool:
         x = self.sizes["x"]
-        lowest_rank = 4 if self.op == "attention" else 3 if self.image else 2 if self.op == "matmul" else 1
+        ranks = (3, 4, 5) if self.image else {"attention": (4,), "matmul": range(2, 7)}.get(self.op, range(1, 7))
         positive = [value for name, value in self.sizes.items() if name not in ("p", "axis", "axes", "order")]
-        if len(x) < lowest_rank or min(map(min, positive)) < 1 or (self.op == "map" and not self.epilogue):
+        if len(x) not in ranks or min(map(min, positive)) < 1 or (self.op == "map" and not self.epilogue):
+            return False
+        axes, order = list(range(len(x))), self.sizes.get("order")
+        if (order and sorted(order) != axes) or not {*self.sizes.get("axes", ()), self.size("axis")} <= {*axes}:
             return False
         if any(x[1] % self.size(name) for name in ("group", "groups", "kv") if name in self.sizes):
             return False

@@ -40,6 +40,13 @@ def neighbours(case: Case) -> Iterator[Case]:
             yield replace(case, epilogue=(*case.epilogue, name))
 
 
+def reads_everything(case: Case) -> bool:
+    """The floor takes this for granted."""
+    if "causal" in case.flags:
+        return case.shapes["k"][2] <= case.shapes["x"][2]
+    return case.size("k", 1) >= case.size("s", 1)
+
+
 def shares(case: Case, limits: Limits, rounds: int, every_layout: bool) -> list[tuple[float, str]]:
     """The share of the floor and the plan: channels-last first, then NCHW if that is asked for."""
     progress(f"cliffs: {case}")
@@ -51,7 +58,7 @@ def sweep(base: Case, limits: Limits, rounds: int) -> list[Change]:
     (share, _), *row_major = shares(base, limits, rounds, True)
     changes = [Change(str(base), f"{base}, NCHW", limits.threads, share, *other) for other in row_major]
     for case in neighbours(base):
-        if case.valid:
+        if case.valid and reads_everything(case):
             change = Change(str(base), str(case), limits.threads, share, *shares(case, limits, 3, False)[0])
             if change.is_cliff:  # Look again, more closely, before blaming Kiln for noise.
                 change.share_before = shares(base, limits, rounds, False)[0][0]
