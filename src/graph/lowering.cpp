@@ -50,6 +50,11 @@ struct State {
   std::unique_ptr<Field> field;
 };
 
+/// Whether a reduction, which goes over its rows several times, should find this field in memory.
+bool is_better_stored(const ops::Schedule& schedule, const Field& field) {
+  return !field.reduces && (schedule.reads_awaited_buffer(field) || field.formula.has(expr::Op::load_at));
+}
+
 }  // namespace
 
 ops::Schedule Lowerer::lower(Views inputs, const Place& place) const {
@@ -96,9 +101,10 @@ ops::Schedule Lowerer::lower(Views inputs, const Place& place) const {
     if (node.op)
       node.blamed([&] {
         state.type = node.op->infer(arguments);
-        element_count(state.type.shape);
+        const int64_t count = element_count(state.type.shape);
         state.computed = node.op->from_shapes(arguments);
-        if (!state.computed && known && (facts.on_host || (facts.is_read && is_small(arguments, state.type))))
+        if (!state.computed && known &&
+            (facts.on_host || (facts.is_read && count <= max_rank && is_small(arguments, state.type))))
           state.computed = evaluate_on_host(*node.op, arguments, state.type);
         if (state.computed)
           state.elements = &*state.computed;
@@ -127,8 +133,7 @@ ops::Schedule Lowerer::lower(Views inputs, const Place& place) const {
       field = Field::load(destination, field.shape);
     }
     if (!node.op || !state.field) continue;
-    if (facts.is_shared ||
-        (facts.enters_reduction && !state.field->reduces && schedule.reads_awaited_buffer(*state.field)))
+    if (facts.is_shared || (facts.enters_reduction && is_better_stored(schedule, *state.field)))
       schedule.buffers[schedule.store(*state.field).buffer].awaits_epilogue = false;
   }
   schedule.current_node = -1;

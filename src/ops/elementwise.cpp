@@ -16,11 +16,12 @@ void require_accepted(Accepts accepts, DType dtype) {
           "the argument is {}, expected an integer or boolean", dtype);
 }
 
-bool gives_boolean(const ElementwiseRule& rule, Arguments arguments) {
+bool compares(const ElementwiseRule& rule) {
   expr::Formula trial;
   std::vector<expr::Expr> loads;
-  for (const Argument& argument : arguments)
-    loads.push_back(trial.load(static_cast<int>(loads.size()), argument.dtype));
+  loads.reserve(rule.arity);
+  const DType type = rule.accepts == Accepts::integers_and_booleans ? s32 : f32;
+  for (int i = 0; i < rule.arity; ++i) loads.push_back(trial.load(i, i < first_typed(rule) ? boolean : type));
   return rule.formula(loads).type() == boolean;
 }
 
@@ -41,6 +42,8 @@ class Cast final : public Operator {
 
 }  // namespace
 
+Elementwise::Elementwise(const ElementwiseRule& rule) : rule(rule), compares_(compares(rule)) {}
+
 TensorType Elementwise::infer(Arguments arguments) const {
   const int first = first_typed(rule);
   require(!first || arguments[0].dtype == boolean, "the condition is {}, expected boolean", arguments[0].dtype);
@@ -51,7 +54,7 @@ TensorType Elementwise::infer(Arguments arguments) const {
     require(arguments[i].dtype == dtype, "its operands are {} and {}, expected one type", dtype, arguments[i].dtype);
     shape = broadcast_shapes(shape, arguments[i].shape);
   }
-  return {gives_boolean(rule, arguments) ? boolean : dtype, shape};
+  return {compares_ ? boolean : dtype, shape};
 }
 
 Field Elementwise::lower(const Lowering& lowering) const {

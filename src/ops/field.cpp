@@ -47,7 +47,11 @@ bool Field::reshape(const Dims& new_shape) {
   return true;
 }
 
-FieldBuilder::FieldBuilder(const Dims& domain) { field_.domain = field_.shape = domain; }
+FieldBuilder::FieldBuilder(const Dims& domain) {
+  field_.domain = field_.shape = domain;
+  field_.formula.nodes.reserve(16);
+  field_.operands.reserve(4);
+}
 
 expr::Expr FieldBuilder::take(const Field& field) {
   for (int node : field.nodes)

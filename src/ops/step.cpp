@@ -32,6 +32,11 @@ std::vector<expr::Expr> import_formula(expr::Formula& into, std::vector<Access>&
 }
 
 void prune(Step& step) {
+  const std::vector<bool> needed = step.formula.needed_nodes();
+  const auto loads = std::ranges::count_if(step.formula.nodes, &expr::Node::has_operand);
+  if (std::ranges::count(needed, false) == 0 && loads == std::ssize(step.inputs) &&
+      !step.formula.has(expr::Op::load_at))
+    return;
   expr::Formula formula;
   std::vector<Access> inputs;
   for (expr::Expr result : import_formula(formula, inputs, step.formula, step.inputs))

@@ -1,6 +1,7 @@
 #include "cpu/kernels/attention.hpp"
 
 #include <cmath>
+#include <cstring>
 #include <map>
 
 #include "base/errors.hpp"
@@ -77,6 +78,8 @@ class AttentionRoutine final : public TaskRoutine {
       const Block& block = blocks_.at(shape);
       const Pointer scores = scratch + scores_at_;
       if (query_lanes_) {
+        if (shape.is_first && shape.queries != lanes_for(shape.queries))  // Stale bytes could be denormal, and slow.
+          std::memset(reinterpret_cast<void*>(scratch + queries_at_), 0, maxima_at_ - queries_at_);
         if (shape.is_first) copy(*block.queries, address(queries_source, query, 0), scratch + queries_at_);
         Product::Addresses at = {address(keys_source, key, 0), scratch + queries_at_};
         size_t stream = TileKernelSpec::first_stream;
@@ -178,13 +181,17 @@ class AttentionRoutine final : public TaskRoutine {
     queries_at_ = reserve_scratch(query_lanes_ ? depth_ * pitch_ * float_bytes : 0);
     for (size_t i = first_score_source; i < sources_.size(); ++i)
       masks_at_.push_back(reserve_scratch(needs_transpose(sources_[i]) ? score_bytes : 0));
-    for (int64_t* place : {&maxima_at_, &totals_at_, &decays_at_}) *place = reserve_scratch(query_block_ * float_bytes);
+    for (int64_t* place : {&maxima_at_, &totals_at_, &decays_at_})
+      *place = reserve_scratch(lanes_for(query_block_) * float_bytes);
     sums_at_ = reserve_scratch(query_block_ * padded(width_) * float_bytes);
     sums_pitch_ = padded(width_);
     copies_values_ =
         query_lanes_ && queries_ > 3 * machine().lanes() && row_stride(sources_[values_source]) > sums_pitch_;
     values_at_ = reserve_scratch(copies_values_ ? key_block_ * sums_pitch_ * float_bytes : 0);
   }
+
+  /// Scratch has room for whole vectors of queries, so lengths that differ a little share their code.
+  int64_t lanes_for(int64_t queries) const { return query_lanes_ ? round_up(queries, machine().lanes()) : queries; }
 
   bool needs_transpose(const Access& operand) const { return query_lanes_ && row_stride(operand) != 0; }
 
@@ -227,7 +234,8 @@ class AttentionRoutine final : public TaskRoutine {
                                               : Stream{operand.dtype, operand.strides.back(), 0});
     }
     layout.epilogue.streams.push_back({f32, pitch_, 1});
-    block.scores = Product(layout, Tiling::choose(shape.keys, shape.queries), depth_, Product::Order::rows_first);
+    block.scores =
+        Product(layout, Tiling::choose(shape.keys, lanes_for(shape.queries)), depth_, Product::Order::rows_first);
   }
 
   void make_scores_by_dots(const Shape& shape, Block& block) const {
@@ -254,7 +262,7 @@ class AttentionRoutine final : public TaskRoutine {
   ops::Step softmax_step(const Shape& shape) const {
     const Access scores = in_memory(f32, score_strides_), per_query = in_memory(f32, {1, 0});
     ops::Step step{ops::Loops{2U},
-                   {shape.queries, shape.keys},
+                   {lanes_for(shape.queries), shape.keys},
                    {},
                    {},
                    {scores, per_query, per_query, {.strides = {0, 1}}, {.strides = {1, 0}}},
