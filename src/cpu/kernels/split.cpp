@@ -15,29 +15,42 @@ using ops::Step;
 struct Split {
   int axis;
   int64_t chunk;
+  /// Whether the swept axis, though reduced, is so short that it is best kept until the partial results are combined.
+  bool keeps_swept = false;
 };
+
+/// Whether the step combines partial results. It repeats each row's result along the swept axis.
+bool is_combining(const Step& step, int swept) {
+  return step.outputs[0].strides[std::countr_zero(step.reduced())] == 0 && step.outputs[0].strides[swept] != 0;
+}
 
 std::optional<Split> choose_split(const Step& step) {
   if (!step.reduced() || !step.formula.has(Op::reduce)) return std::nullopt;
   const int swept = step.extents.size() - 1, axis = std::countr_zero(step.reduced());
   const int64_t length = element_count(without(step.extents, ~step.reduced())),
                 rows = element_count(step.extents) / length;
-  const int64_t inside = length / step.extents[axis];
+  const int64_t run = step.extents[swept];
+  const bool along = has_axis(step.reduced(), swept);
+  const bool keeps_swept = along && axis < swept && run < 8 * machine().lanes() && length / run > 32 &&
+                           !has_axis(step.reduced(), swept - 1) && !step.formula.has(Op::load_at);
+  const int64_t inside = length / step.extents[axis] / (keeps_swept ? run : 1);
   int64_t wanted = 0;  // Elements of a row in each chunk.
-  if (has_axis(step.reduced(), swept)) {
-    const bool too_long = length >= (rows < 16 ? 1 << 16 : 1 << 20),
-               too_many_runs = length / step.extents[swept] > 2048;
+  if (along && is_combining(step, swept)) return std::nullopt;
+  if (along && !keeps_swept) {
+    const bool too_long = length >= (rows < 16 ? 1 << 16 : 1 << 20), too_many_runs = length / run > 2048;
     if (!too_long && !too_many_runs) return std::nullopt;
-    wanted = std::min<int64_t>(8192, 256 * step.extents[swept]);
+    wanted = std::min<int64_t>(8192, 256 * run);
   } else {
     // Lanes walk down columns, which is quick only while the lines of the rows that they pass stay in the first cache.
-    const int64_t row_bytes = step.extents[swept] * float_bytes;
-    const bool one_pass = std::ranges::max(reduction_depths(step.formula)) == 1 && step.outputs[0].strides[axis] == 0;
-    if (length <= (one_pass && length * row_bytes > machine().l2_bytes ? 32 : 512)) return std::nullopt;
+    const int64_t row_bytes = run * (keeps_swept ? step.extents[swept - 1] : 1) * float_bytes;
+    const bool one_pass = step.formula.results.size() == 1 && std::ranges::max(reduction_depths(step.formula)) == 1 &&
+                          step.outputs[0].strides[axis] == 0;
+    if (!keeps_swept && length <= (one_pass && length * row_bytes > machine().l2_bytes ? 32 : 512)) return std::nullopt;
     wanted = std::clamp<int64_t>(machine().l1_bytes * 3 / 4 / row_bytes, one_pass ? 16 : 64, 256);
   }
   const int64_t chunk = std::clamp<int64_t>(wanted / inside, 1, step.extents[axis]);
-  return chunk < step.extents[axis] ? std::optional(Split{axis, chunk}) : std::nullopt;
+  if (chunk == step.extents[axis] && !keeps_swept) return std::nullopt;
+  return Split{axis, chunk, keeps_swept};
 }
 
 /// Takes the first layer of reductions out of a step.
@@ -46,12 +59,14 @@ class Splitter {
   Splitter(ops::Schedule& schedule, const Step& step, const Split& split)
       : schedule_(schedule),
         step_(step),
+        early_axes_(step.reduced() & ~(AxisSet{split.keeps_swept} << (step.extents.size() - 1))),
         axis_(split.axis),
         chunk_(split.chunk),
         chunks_(ceil_div(step.extents[axis_], chunk_)),
-        row_shape_(replaced(step.extents, step.reduced(), 1)),
+        row_shape_(replaced(step.extents, early_axes_, 1)),
         chunked_shape_(replaced(row_shape_, 1U << axis_, chunks_)),
         partial_(step) {
+    if (split.keeps_swept) widen_row_inputs();
     const std::vector<int> depths = reduction_depths(step.formula);
     partial_.formula.results.clear();
     partial_.outputs.clear();
@@ -70,6 +85,16 @@ class Splitter {
   }
 
  private:
+  /// Repeats each row's values along the swept axis, so that it can merge with its neighbour into a long one.
+  void widen_row_inputs() {
+    for (Access& input : partial_.inputs) {
+      if (input.buffer == Access::no_buffer || replaced(input.strides, step_.reduced(), 0) != input.strides) continue;
+      const Access wide = per_row(input.dtype, row_shape_);
+      schedule_.store_into(ops::Field::load(input, row_shape_), wide);
+      input = wide;
+    }
+  }
+
   int sum_beside(int spread) {
     return reduce(Reducer::sum, partial_.formula.at(partial_.formula.nodes[spread].args[0])).id;
   }
@@ -99,7 +124,7 @@ class Splitter {
       Step part = partial_;
       part.extents[axis_] = length;
       part.extents.insert(axis_, count);
-      part.nest = ops::Loops{step_.reduced() << 1};
+      part.nest = ops::Loops{early_axes_ << 1};
       for (Access& input : part.inputs) {
         input.strides.insert(axis_, input.strides[axis_] * chunk_);
         ops::slice_access(input, axis_, first);
@@ -117,6 +142,7 @@ class Splitter {
     ops::FieldBuilder builder(chunked_shape_);
     const int64_t length = element_count(step_.extents) / element_count(row_shape_),
                   inside = length / step_.extents[axis_];
+    const int64_t whole_length = element_count(without(step_.extents, ~step_.reduced()));
     std::vector<int> results;
     for (size_t i = 0; i < totals_.size(); ++i) {
       const int id = partial_.formula.results[i];
@@ -128,22 +154,27 @@ class Splitter {
         const Expr is_last = equal(builder.position(axis_, s32) + 1, builder.size(chunks_, s32));
         const Expr count = select(is_last, builder.size(length - (chunks_ - 1) * chunk_ * inside, part.type()),
                                   builder.size(chunk_ * inside, part.type()));
-        const Expr distance = sum / count - reduce(Reducer::sum, sum) / builder.size(length, part.type());
+        const Expr distance = sum / count - reduce(Reducer::sum, sum) / builder.size(whole_length, part.type());
         part = fma(count * distance, distance, part);
       }
       results.push_back(reduce(reducer == Reducer::spread ? Reducer::sum : reducer, part).id);
     }
     ops::Field field = builder.finish(builder.formula().at(results[0]), totals_[0].dtype);
     field.formula.results = results;
-    add_loops(schedule_,
-              {ops::Loops{1U << axis_}, chunked_shape_, {}, field.formula, field.operands, totals_, step_.nodes});
+    add_loops(schedule_, {ops::Loops{1U << axis_ | (step_.reduced() & ~early_axes_)},
+                          chunked_shape_,
+                          {},
+                          field.formula,
+                          field.operands,
+                          totals_,
+                          step_.nodes});
   }
 
   /// The step with those reductions as loads. Once none is left, results for rows and for elements part ways.
   void add_rest() {
     Step rest{step_.nest, step_.extents, {}, {}, {}, step_.outputs, step_.nodes};
     for (Expr result :
-         import_formula(rest.formula, rest.inputs, step_.formula, step_.inputs, [&](int id, const expr::Node&node) {
+         import_formula(rest.formula, rest.inputs, step_.formula, partial_.inputs, [&](int id, const expr::Node&node) {
            return index_of(id) < totals_.size()
                       ? rest.formula.load(operand_number(rest.inputs, totals_[index_of(id)]), node.type)
                       : Expr{};
@@ -154,9 +185,10 @@ class Splitter {
 
     for (size_t output = 0; output < rest.outputs.size(); ++output) {
       const bool of_rows = rest.outputs[output].strides[axis_] == 0;
-      Step map{
-          ops::Loops{}, of_rows ? row_shape_ : step_.extents, {}, rest.formula, rest.inputs, {rest.outputs[output]},
-          step_.nodes};
+      Step map{ops::Loops{}, replaced(step_.extents, of_rows ? step_.reduced() : 0, 1),
+               {},           rest.formula,
+               rest.inputs,  {rest.outputs[output]},
+               step_.nodes};
       map.formula.results = {rest.formula.results[output]};
       prune(map);
       if (!of_rows) compute_row_values_once(map);
@@ -171,7 +203,7 @@ class Splitter {
     for (size_t id = 0; id < nodes.size(); ++id) {
       const expr::Node& node = nodes[id];
       if (node.has_operand())
-        varies[id] = replaced(map.inputs[node.bits].strides, step_.reduced(), 0) != map.inputs[node.bits].strides;
+        varies[id] = replaced(map.inputs[node.bits].strides, early_axes_, 0) != map.inputs[node.bits].strides;
       for (int i = 0; i < node.arity(); ++i) varies[id] = varies[id] || varies[node.args[i]];
       for (int i = 0; i < node.arity() && varies[id]; ++i) meets_elements[node.args[i]] = true;
     }
@@ -197,6 +229,7 @@ class Splitter {
 
   ops::Schedule& schedule_;
   const Step& step_;
+  AxisSet early_axes_;  ///< Those that the partial steps reduce.
   int axis_;
   int64_t chunk_, chunks_;
   Dims row_shape_, chunked_shape_;

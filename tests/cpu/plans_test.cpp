@@ -1,0 +1,133 @@
+// The quality of the CPU's plans and kernels, as far as it shows without a clock.
+#include <gtest/gtest.h>
+
+#include <cstring>
+#include <kiln/kiln.hpp>
+
+#include "cpu/kernels/product.hpp"
+#include "expr/math.hpp"
+
+namespace kiln::cpu {
+namespace {
+
+using Taps = ProductLayout::Taps;
+
+TEST(Tiles, InnerLoopsNeverSpill) {
+  if (!machine().target) GTEST_SKIP() << "the interpreter has no registers";
+  Epilogue epilogue{{}, {{f32, 0, 1}, {f32, 512, 1}, {f32, 512, 1}}};
+  expr::Formula& formula = epilogue.formula;
+  formula.results = {(exp(formula.load(0, f32) + formula.load(1, f32)) + formula.load(2, f32)).id};
+  for (const Taps taps : {Taps::none, Taps::offsets, Taps::lists})
+    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 8, 12, 48})
+      for (const int64_t columns : {5, 8, 16, 24, 32, 64, 96}) {
+        const Tiling tiling = Tiling::choose(rows, columns, taps == Taps::lists);
+        const ProductLayout layout{taps, taps == Taps::none ? 1 : 9, 256, 1, 8, 9 * 2048, 2048, true, epilogue};
+        const auto width = static_cast<int>(std::min(columns, tiling.tile_columns()));
+        const Kernel::HotLoop loop = tile_kernel(layout, {tiling.tile_rows, width, 256, false, true})->hot_loop();
+        SCOPED_TRACE(tiling.name() + " with taps " + std::to_string(static_cast<int>(taps)));
+        EXPECT_EQ(loop.multiply_adds, TileKernelSpec::unroll * tiling.tile_rows * ceil_div(width, machine().lanes()));
+        EXPECT_EQ(loop.spills, 0);
+        EXPECT_EQ(loop.moves, 0);
+      }
+}
+
+/// Builds networks with zeros for weights, which is enough to plan them.
+class Network {
+ public:
+  Value input(const Dims& shape) { return graph_.input("x", f32, shape_ = shape); }
+  Value weights(const Dims& shape) {
+    const Tensor zeros(f32, shape);
+    std::memset(zeros.data(), 0, zeros.size() * sizeof(float));
+    return graph_.constant(zeros);
+  }
+  Value convolve(const Value& x, int64_t outputs, int64_t kernel, int64_t stride = 1, int64_t groups = 1) {
+    const Dims pad = {kernel / 2, kernel / 2};
+    return conv(x, weights({outputs, x.shape()[1] / groups, kernel, kernel}), weights({outputs}),
+                {{stride, stride}, {}, pad, pad}, groups);
+  }
+  Value linear(const Value& x, int64_t outputs) {
+    return matmul(x, weights({x.shape().back(), outputs})) + weights({outputs});
+  }
+
+  std::vector<StepInfo> plan(const Value& output, int threads) {
+    graph_.output(output);
+    return compile(graph_, Device::cpu(), {.threads = threads}).explain({view(nullptr, f32, shape_)});
+  }
+
+ private:
+  Graph graph_;
+  Dims shape_;
+};
+
+/// One block of each of ResNet-50's stages, after the one that leads into it.
+Value resnet(Network& net) {
+  Value x = max_pool(relu(net.convolve(net.input({1, 3, 224, 224}), 64, 7, 2)), {3, 3}, {{2, 2}, {}, {1, 1}, {1, 1}});
+  for (const int64_t width : {64, 128, 256, 512})
+    for (const bool leads : {true, false}) {
+      const int64_t stride = leads && width > 64 ? 2 : 1;
+      const Value inner = relu(net.convolve(relu(net.convolve(x, width, 1)), width, 3, stride));
+      x = relu(net.convolve(inner, 4 * width, 1) + (leads ? net.convolve(x, 4 * width, 1, stride) : x));
+    }
+  return net.linear(reduce_mean(x, {2, 3}), 1000);
+}
+
+Value mobilenet(Network& net) {
+  Value x = clip(net.convolve(net.input({1, 3, 224, 224}), 16, 3, 2), 0, 6);
+  for (const int64_t width : {24, 32, 64, 160})
+    for (const int64_t stride : {2, 1}) {
+      const int64_t wide = 6 * x.shape()[1];
+      const Value y =
+          net.convolve(clip(net.convolve(clip(net.convolve(x, wide, 1), 0, 6), wide, 3, stride, wide), 0, 6), width, 1);
+      x = stride == 1 ? x + y : y;
+    }
+  return net.linear(reduce_mean(net.convolve(x, 1280, 1), {2, 3}), 1000);
+}
+
+Value encoder_layer(Network& net, int64_t tokens, int64_t width) {
+  const Value x = net.input({1, tokens, width});
+  const auto heads = [&] {
+    return transpose(reshape(net.linear(x, width), {1, tokens, 12, width / 12}), {0, 2, 1, 3});
+  };
+  const Value mixed = reshape(transpose(attention(heads(), heads(), heads()), {0, 2, 1, 3}), x.shape());
+  const Value h = layer_norm(x + net.linear(mixed, width));
+  return layer_norm(h + net.linear(gelu(net.linear(h, 4 * width)), width));
+}
+
+const std::pair<const char*, Value (*)(Network&)> networks[] = {
+    {"ResNet-50", resnet},
+    {"MobileNetV2", mobilenet},
+    {"BERT", [](Network& net) { return encoder_layer(net, 128, 768); }},
+    {"ViT", [](Network& net) { return encoder_layer(net, 197, 768); }},
+    {"MiniLM", [](Network& net) { return encoder_layer(net, 32, 384); }},
+};
+
+TEST(Plans, BatchOneKeepsManyThreadsBusy) {
+  for (const auto& [name, build] : networks)
+    for (const int threads : {16, 64}) {
+      // A step's tasks are near equal, so it lasts as many rounds as the busiest thread has tasks.
+      double work = 0, occupied = 0;
+      Network net;
+      std::string report;
+      for (const StepInfo& step : net.plan(build(net), threads)) {
+        const double rounds = static_cast<double>(ceil_div(step.tasks, threads));
+        work += step.flops;
+        occupied += step.flops / static_cast<double>(step.tasks) * rounds * threads;
+        report += "\n" + step.problem + ": " + std::to_string(step.tasks);
+      }
+      EXPECT_GT(work / occupied, threads == 16 ? 0.85 : 0.7) << name << " on " << threads << " threads" << report;
+    }
+}
+
+TEST(Plans, LayoutsChangeOnlyAtTheEdges) {
+  for (const auto& [name, build] : networks) {
+    Network net;
+    bool computing = false;
+    for (const StepInfo& step : net.plan(build(net), 2)) {
+      EXPECT_FALSE(computing && step.nest == "map") << name << ": " << step.operators << " " << step.problem;
+      computing |= step.nest != "map";
+    }
+  }
+}
+
+}  // namespace
+}  // namespace kiln::cpu
