@@ -56,8 +56,11 @@ class Entries {
 
   /// Whether anything about an axis differs from its default.
   bool mention(const std::string& axis) const {
-    return get("s" + axis, 1) != 1 ||
-           std::ranges::any_of(std::string_view("iokdp"), [&](char kind) { return get(kind + axis, 0) != 0; });
+    // Lists of poolings repeat a square's dilation, as in ih3kh3dh2dw2.
+    const int64_t gaps = get("d" + axis, 0);
+    const bool is_dilated = gaps != 0 && (axis != "w" || gaps != get("dh", 0));
+    return is_dilated || get("s" + axis, 1) != 1 ||
+           std::ranges::any_of(std::string_view("iokp"), [&](char kind) { return get(kind + axis, 0) != 0; });
   }
 
  private:

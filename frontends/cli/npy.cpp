@@ -66,7 +66,7 @@ Tensor parse_npy(std::string_view bytes) {
   if (std::ssize(bytes) / width < count)
     fail("it is truncated: {} has {} elements, but it holds {}", describe(dtype, shape), count, bytes.size() / width);
 
-  const Tensor tensor(dtype, shape);
+  Tensor tensor(dtype, shape);
   char* data = static_cast<char*>(tensor.data());
   bytes.copy(data, count * width);
   if (code[0] == '>')

@@ -182,6 +182,7 @@ def test_info_and_usage(kiln: Kiln) -> None:
         ("mb1ic4ih5oc6oh10kh3sh2ph1 --deconv", "[1, 4, 5, 5] -> [1, 6, 10, 10]"),
         ("mb1ic8ih8oh4kh3sh2", "[1, 8, 8, 8] -> [1, 8, 4, 4]"),
         ("mb1ic8ih8kh2sh2 --pool avg_np", "[1, 8, 8, 8] -> [1, 8, 4, 4]"),
+        ("mb1ic8ih8kh3dh2dw2", "[1, 8, 8, 8] -> [1, 8, 2, 2]"),
         ("5x7:7x9", "[5, 7] -> [5, 9]"),
         ('1x5x7:3x7x9:3x5x9_n"a:b"', "[1, 5, 7] -> [3, 5, 9]"),
     ],

@@ -102,7 +102,7 @@ Results convert_einsum(const Node& node) {
   std::string rest = equation.substr(0, arrow) + ",";
   for (const Value& input : node.inputs()) {
     const size_t comma = rest.find(',');
-    require(comma != std::string::npos && comma <= max_rank + 3);
+    require(comma <= max_rank + 3);  // Also fails if there is none.
     const int64_t covered = std::min<int64_t>(input.rank() + 3 - static_cast<int64_t>(comma), max_rank);
     terms.push_back({input, expand_ellipsis(rest.substr(0, comma), covered)});
     require(std::ssize(terms.back().letters) == input.rank() && among(terms.back().letters, ".->").empty());

@@ -56,7 +56,7 @@ Value negative_log_likelihood(const Node& node, const Value& log_probabilities) 
   }
   const Value weight = node.optional(2) ? where(counts, gather(node[2], target), 0) : cast(counts, node[0].dtype());
   const Value chosen = squeeze(gather_elements(log_probabilities, unsqueeze(target, {1}), 1), {1});
-  const Value loss = where(counts, -chosen * weight, 0);
+  Value loss = where(counts, -chosen * weight, 0);
   const int reduction = node.choice("reduction", {"mean", "sum", "none"});
   if (reduction == 2) return loss;
   const Value total = reduce_sum(widen(loss));
