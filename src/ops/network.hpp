@@ -27,7 +27,7 @@ struct Node {
     try {
       return work();
     } catch (const Error& error) {
-      fail(error.kind(), "{}{}: {}", op->name(), label.empty() ? "" : " '" + label + "'", error.what());
+      fail(error.kind(), "{}{}: {}", op->name(), label.empty() ? "" : text(" {:?}", label), error.what());
     }
   }
 };

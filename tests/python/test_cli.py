@@ -140,6 +140,12 @@ def test_output_names_stay_in_their_folder_and_apart(kiln: Kiln) -> None:
     assert all(re.fullmatch(r"\w[\w.-]*", path.name) for path in Path("out").iterdir())
 
 
+def test_errors_while_running_escape_the_node_name(kiln: Kiln) -> None:
+    nodes = [node("Add", ["x", "w"], ["y"], name="\x1b[2J")]
+    onnx.save(make_model(nodes, [port("x", ["n"])], constants={"w": floats(2)}), "m.onnx")
+    assert r'add "\x1b[2J": shapes [3] and [2]' in kiln("run", "m.onnx", "-s", "3", status=1)
+
+
 def test_expected_outputs(kiln: Kiln) -> None:
     y = save_layer()
     for name, array in {"right": y, "near": y * 1.01, "nan": y * np.nan, "flat": y.flatten()}.items():
