@@ -5,6 +5,7 @@
 #include <cmath>
 #include <csignal>
 #include <cstdlib>
+#include <kiln/advanced.hpp>
 
 namespace kiln::test {
 namespace {
@@ -23,6 +24,19 @@ std::string listed(const Dims& dims) { return testing::PrintToString(std::vector
 void note_view(const std::string& name, const View& view) {
   note(name + ": " + std::string(name_of(view.dtype)) + " " + listed(view.shape) + ", strides " + listed(view.strides));
 }
+
+/// Claims many threads, and runs the tasks on one, from the last to the first.
+class Backwards : public Executor {
+ public:
+  explicit Backwards(int threads) : threads_(threads) {}
+  int concurrency() const override { return threads_; }
+  void run(int count, Task task) override {
+    while (count > 0) task(--count);
+  }
+
+ private:
+  int threads_;
+};
 
 Dims declared_shape(Random& random, Dims shape, Role role) {
   for (int axis = 0; axis < shape.size(); ++axis)
@@ -63,7 +77,7 @@ Subject::Subject(Random& random, const Arrays& inputs, Function function, Option
                               : compile(std::move(graph), Device::cpu(), options_.compile);
 }
 
-Arrays Subject::run(const Arrays& inputs, const RunOptions& options) {
+Arrays Subject::run(const Arrays& inputs) {
   std::vector<Buffer> buffers, outputs;
   std::vector<View> input_views, output_views;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -79,7 +93,10 @@ Arrays Subject::run(const Arrays& inputs, const RunOptions& options) {
     output_views.push_back(outputs.emplace_back(random_, port.dtype, shape).view());
     note_view("output", output_views.back());
   }
-  program_->run(input_views, output_views, options);
+  Backwards backwards(random_.pick({1, 3, 64}));
+  const bool is_backwards = random_.one_in(2);
+  if (is_backwards) note("planned for threads", {backwards.concurrency()});
+  program_->run(input_views, output_views, {is_backwards ? &backwards : nullptr});
   Arrays results;
   for (const Buffer& output : outputs) {
     EXPECT_TRUE(output.is_written_exactly()) << "output " << results.size() << " has poison left, or a gap written";

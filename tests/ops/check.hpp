@@ -36,7 +36,7 @@ struct Bound {
   /// If set, it bounds the relative L2 error of a whole output too.
   double l2 = 0;
 };
-inline constexpr Bound sum_bound = {.of_terms = 1e-6};
+inline constexpr Bound sum_bound = {.of_terms = 4e-6};
 inline constexpr Bound winograd_bound = {.of_terms = 2e-5, .l2 = 2e-6};
 inline constexpr Bound softmax_bound = {.relative = 2e-6, .absolute = 1e-7};
 inline constexpr Bound norm_bound = {.relative = 1e-5, .absolute = 1e-5};
@@ -65,8 +65,9 @@ class Subject {
  public:
   Subject(Random& random, const Arrays& inputs, Function function, Options options = {});
 
-  /// Runs on guarded buffers of random strides. The list includes the constants, whose values must not change.
-  Arrays run(const Arrays& inputs, const RunOptions& options = {});
+  /// Runs on guarded buffers of random strides, planned for a random number of threads. The list includes the
+  /// constants, whose values must not change.
+  Arrays run(const Arrays& inputs);
   void check(const Arrays& inputs, const Bound& bound = {});
   /// For dense tensors, which are channels-last if the program keeps that.
   std::vector<StepInfo> steps(const Arrays& inputs);

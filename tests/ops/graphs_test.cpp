@@ -121,8 +121,8 @@ TEST(Graphs, OneProgramAtManySizes) {
 /// Grows a graph by random operators. Each reads the values so far, mostly the latest, and adds one.
 class RandomGraph {
  public:
-  explicit RandomGraph(Random& random) : random_(random) {
-    input(random.shape(random.between(2, 4), 600, false));
+  RandomGraph(Random& random, int64_t elements) : random_(random), elements_(elements) {
+    input(random.shape(random.between(2, 4), elements, false));
     for (int left = random.between(2, 14); left > 0; --left) grow();
     outputs_ = {std::ssize(values_) - 1};
     while (outputs_.size() < 4 && random.one_in(2)) outputs_.push_back(random.between(0, std::ssize(values_) - 1));
@@ -158,7 +158,7 @@ class RandomGraph {
   /// Leaves out a step whose result is so large that it would magnify rounding, or slow the test.
   void add(const std::string& name, const Dims& details, const Function& step) {
     Array result = step.compute(values_)[0];
-    if (result.values.size() > 20000 ||
+    if (std::ssize(result.values) > 20000 + elements_ * 2 ||
         std::ranges::any_of(result.values, [](double value) { return std::abs(value) > 20; }))
       return;
     note("v" + std::to_string(values_.size()) + " = " + name, details);
@@ -170,14 +170,15 @@ class RandomGraph {
   int partner(const Dims& shape, const std::function<bool(const Dims&)>& suits) {
     std::vector<int> found;
     for (int i = 0; i < std::ssize(values_); ++i)
-      if (suits(values_[i].shape)) found.push_back(i);
+      if (values_[i].dtype == f32 && suits(values_[i].shape)) found.push_back(i);
     return found.empty() || random_.one_in(3) ? input(shape) : random_.pick(found);
   }
 
   void grow() {
     const int last = static_cast<int>(values_.size()) - 1, a = random_.one_in(4) ? random_.between(0, last) : last;
+    if (values_[a].dtype != f32) return;
     const Dims shape = values_[a].shape;
-    const int kind = random_.between(0, shape.empty() ? 4 : 19);
+    const int kind = random_.between(0, shape.empty() ? 4 : 25);
     if (kind < 2) {
       const std::string name = random_.pick({"relu", "tanh", "sigmoid", "neg", "gelu", "abs", "silu"});
       add(name, {a}, [=](const auto& v) { return elementwise(name, {v[a]}); });
@@ -190,8 +191,48 @@ class RandomGraph {
       add(name, pair, [=](const auto& v) { return elementwise(name, {v[pair[0]], v[pair[1]]}); });
     } else if (kind < 12) {
       move(a, shape, kind - 5);
-    } else {
+    } else if (kind < 20) {
       combine(a, shape, kind - 12);
+    } else {
+      apply_rarer(a, shape, random_.between(0, 9));
+    }
+  }
+
+  void apply_rarer(int a, const Dims& shape, int kind) {
+    const int rank = shape.size(), axis = random_.between(0, rank - 1);
+    if (kind == 0) {
+      const int indices = input({random_.size(9)});
+      inputs_.back() = values_.back() = random_.array(s64, values_.back().shape, static_cast<double>(-shape[axis]), 0);
+      add("gather", {a, indices, axis}, [=](const auto& v) { return gather(v[a], v[indices], axis); });
+    } else if (kind == 1) {
+      add("through f64", {a}, [=](const auto& v) { return cast(cast(v[a], f64) * 0.5, f32); });
+    } else if (kind == 2) {
+      add("where", {a}, [=](const auto& v) {
+        return elementwise("where", {elementwise("less", {v[a], 0}), tanh(v[a]), v[a]});
+      });
+    } else if (kind == 3) {
+      add("minus mean", {a, axis}, [=](const auto& v) { return v[a] - reduce_mean(v[a], {axis}, true); });
+    } else if (kind == 4) {
+      const Dims axes = part(random_.permutation(rank), 0, 2);
+      add("reduce_variance", join({a}, axes), [=](const auto& v) { return reduce_variance(v[a], axes, true); });
+    } else if (kind == 5) {
+      Dims target = shape;
+      target[axis] = random_.size(2 * shape[axis]);
+      add("resize", join({a}, target), [=](const auto& v) { return resize(v[a], target, {Resampling::Mode::linear}); });
+    } else if (kind == 6 && shape[axis] < 100) {
+      add("cumsum", {a, axis}, [=](const auto& v) { return cumsum(v[a], axis); });
+    } else if (kind == 7 && rank >= 2 && shape[rank - 2] < 100) {
+      add("attention", {a}, [=](const auto& v) { return attention(tanh(v[a]), tanh(v[a]), v[a]); });
+    } else if (kind == 8 && rank >= 3) {
+      const int64_t groups = shape[1] % 2 == 0 ? 2 : 1;
+      const int b = input({shape[1]});
+      add("group_norm", {a, groups, b}, [=](const auto& v) { return group_norm(v[a], groups, v[b], v[b], 0.1); });
+    } else if (kind == 9 && (rank == 3 || rank == 4)) {
+      const Window window = {Dims::filled(rank - 2, 2)};
+      const int w =
+          input(join({shape[1], random_.size(9)}, Dims::filled(rank - 2, random_.between(1, 3))), Role::weights);
+      const int b = input({values_[w].shape[1]});
+      add("conv_transpose", {a, w, b}, [=](const auto& v) { return conv_transpose(v[a], v[w], v[b], window); });
     }
   }
 
@@ -255,6 +296,7 @@ class RandomGraph {
   }
 
   Random& random_;
+  int64_t elements_;
   Arrays inputs_, values_;
   std::vector<Role> roles_;
   std::vector<std::optional<Function>> steps_;  // One for each value; an input has none.
@@ -262,7 +304,11 @@ class RandomGraph {
 };
 
 TEST(Graphs, Random) {
-  for_each_seed(1500, [](Random& random) { RandomGraph(random).check(); });
+  for_each_seed(1500, [](Random& random) { RandomGraph(random, 600).check(); });
+}
+
+TEST(Graphs, LargeRandom) {
+  for_each_seed(40, [](Random& random) { RandomGraph(random, 100000).check(); });
 }
 
 }  // namespace

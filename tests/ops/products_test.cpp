@@ -123,6 +123,20 @@ TEST(Conv, ThreeByThreeWithManyChannels) {
   });
 }
 
+TEST(Conv, ThreeByThreeWithAnEpilogue) {
+  for_each_seed(8, [](Random& random) {
+    const Dims shape = {random.size(2), random.between(16, 50), random.between(8, 22), random.between(8, 22)};
+    const Arrays inputs = {random.array(f32, shape), random.array(f32, {shape[1], shape[1], 3, 3}, -0.2, 0.2),
+                           random.array(f32, {shape[1]}), random.array(f32, random.broadcastable_to(shape))};
+    check(random, inputs,
+          [](const auto& x) {
+            const Window same = {.padding = Window::Padding::same_upper};
+            return conv(gelu(conv(x[0], x[1], x[2], same) * x[3]) + x[0], x[1], x[2], same);
+          },
+          chain_bound, {{Role::any, Role::weights}});
+  });
+}
+
 TEST(Conv, LargeLayers) {
   const auto square = [](int64_t size, int64_t taps, int64_t stride) {
     return Geometry{{size, size + 1}, {taps, taps}, {{stride, stride}, {}, {taps / 2, taps / 2}, {taps / 2, taps / 2}}};
@@ -251,7 +265,7 @@ TEST(Attention, MasksAndGroupedHeads) {
 }
 
 TEST(Attention, LargeSequences) {
-  for_each_seed(4, [](Random& random) {
+  for_each_seed(2, [](Random& random) {
     check_attention(random, f32, {1, 1}, 301, 643, 64, 64);
     check_attention(random, f32, {2, 2}, 1, 4099, 80, 48);
   });

@@ -55,7 +55,7 @@ TEST(Reduce, VarianceFarFromZero) {
     const Reduction r = random_reduction(random);
     const double centre = random.pick({0.0, 1000.0});
     check(random, {random.array(random.pick({f32, f32, f64}), r.shape, centre - 1, centre + 1)},
-          [&](const auto& x) { return reduce_variance(x[0], r.axes, r.keep); }, {.relative = 1e-5});
+          [&](const auto& x) { return reduce_variance(x[0], r.axes, r.keep); }, {.relative = 1e-5, .absolute = 1e-16});
   });
 }
 
@@ -96,6 +96,22 @@ TEST(Reduce, LargeSumsDoNotDrift) {
             },
             {.relative = 1e-6}, {{Role::fixed}});
     });
+}
+
+TEST(Reduce, LargeSumsOfOneValueDoNotDrift) {
+  // Equal terms round the same way each time, which is the worst case.
+  for_each_seed(2, [](Random& random) {
+    const Options fixed = {{Role::fixed}};
+    for (const Dims& shape : {Dims{500009, 1}, Dims{100003, 3}, Dims{20011, 40}}) {
+      const Array x(f32, shape, {0.1});
+      check(
+          random, {x}, [](const auto& x) { return reduce_sum(x[0], {0}); }, sum_bound, fixed);
+      check(
+          random, {x}, [](const auto& x) { return cumsum(x[0], 0); }, sum_bound, fixed);
+      check(
+          random, {x}, [](const auto& x) { return matmul(transpose(x[0]), x[0]); }, {.of_terms = 2e-4}, fixed);
+    }
+  });
 }
 
 TEST(Normalize, Softmax) {
