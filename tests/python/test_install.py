@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import tempfile
 
 import pytest
 
@@ -66,9 +67,11 @@ def test_transformer_example(repository, output_of):
 
 
 def test_pip_install(repository, tmp_path, output_of):
-    """ccache has the library's objects from the main build."""
     site = tmp_path / "site"
-    output_of(sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps", "--target", site, repository)
+    pip = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps", "--target", site]
+    # Beside the main build, the compiler gets the same paths, so ccache has the library's objects.
+    with tempfile.TemporaryDirectory(prefix="build-wheel-", dir=repository) as folder:
+        output_of(*pip, f"--config-settings=build-dir={folder}", repository)
     options = {"env": os.environ | {"PYTHONPATH": str(site)}, "cwd": tmp_path}
     assert kiln.__version__ in output_of(site / "bin/kiln", "info", **options)
     assert (site / f"kiln_kernels-{kiln.__version__}.dist-info").is_dir()
