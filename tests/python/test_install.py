@@ -66,12 +66,13 @@ def test_transformer_example(repository, output_of):
     assert "attention" in printed
 
 
-def test_pip_install(repository, tmp_path, output_of):
+def test_pip_install(repository, build_folder, tmp_path, output_of):
     site = tmp_path / "site"
     pip = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps", "--target", site]
-    # Beside the main build, the compiler gets the same paths, so ccache has the library's objects.
+    # Beside the main build and with its compiler, ccache has the library's objects.
+    [compiler] = re.findall(r"^CMAKE_CXX_COMPILER:\w+=(.*)", (build_folder / "CMakeCache.txt").read_text(), re.M)
     with tempfile.TemporaryDirectory(prefix="build-wheel-", dir=repository) as folder:
-        output_of(*pip, f"--config-settings=build-dir={folder}", repository)
+        output_of(*pip, f"--config-settings=build-dir={folder}", repository, env=os.environ | {"CXX": compiler})
     options = {"env": os.environ | {"PYTHONPATH": str(site)}, "cwd": tmp_path}
     assert kiln.__version__ in output_of(site / "bin/kiln", "info", **options)
     assert (site / f"kiln_kernels-{kiln.__version__}.dist-info").is_dir()
