@@ -8,7 +8,7 @@ import numpy as np
 
 from .peers import CONTESTANTS
 from .reference import relative_error
-from .timing import Entry, apart, interleave, settle
+from .timing import Entry, apart, interleave, settle, warm_up
 from .workload import Workload
 
 
@@ -104,12 +104,13 @@ def contest(workload: Workload, libraries: list[str], threads: int, rounds: int,
     result, entries = Result(str(workload.case), threads), []
     kiln_bench.set_threads(threads)
     for library in libraries:
+        kiln_bench.release_memory()
         try:
             entries += contenders(library, workload, result, every_layout)
         except Exception as error:  # Each library refuses with its own type.
             result.failures[library] = " ".join(str(error).split())[:300]
     for entry in entries:
-        entry.runner.time(1, workload.count - 1)
+        warm_up(entry, workload.count)
     if entries:
         interleave(entries, rounds)
     for entry in entries:

@@ -89,6 +89,7 @@ class Model:
         result, entries = Result(self.architecture.title, threads), []
         for library in self.libraries:
             progress(f"{result.case}: loading in {library}")
+            kiln_bench.release_memory()
             for call in self.calls(library, inputs, threads):
                 error = relative_error(np.asarray(call()), expected)
                 if error < TOLERANCE:

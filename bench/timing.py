@@ -1,6 +1,7 @@
 """Interleaved timing."""
 
 import os
+import resource
 import sys
 import time
 from collections.abc import Iterator
@@ -51,6 +52,15 @@ def settle() -> None:
     deadline = time.perf_counter() + 0.5
     while running_threads() > 1 and time.perf_counter() < deadline:
         pass
+
+
+def warm_up(entry: Entry, copies: int) -> None:
+    """Runs every copy, and again while page faults (a microsecond each) matter: PyTorch's heap grows for a while."""
+    for _ in range(8):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        seconds = entry.runner.time(0, copies)
+        if (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) * 1e-6 < seconds / 20:
+            return
 
 
 @contextmanager

@@ -92,6 +92,8 @@ NB_MODULE(kiln_bench, module) {
   module.def("libxsmm", timed<prepare_libxsmm>);
   module.def("peak_flops", peak_flops);
   module.def("bandwidth", bandwidth);
+  // Memory that is still mapped can't become huge pages, so each contestant is set up on fresh ones.
+  module.def("release_memory", [] { malloc_trim(0); });
   module.def("set_threads", omp_set_num_threads);
   module.def("kiln_version", [] { return std::string(kiln::version()); });
   module.def("onednn_version", [] {
