@@ -24,7 +24,7 @@ class Call {
   Call(const nb::args& args, const nb::kwargs& kwargs, nb::handle traced_type) : traced_type_(traced_type) {
     key.bytes.reserve(128);
     for (const nb::handle argument : args) add(argument, 0);
-    if (kwargs.size() > 0) add(kwargs, 0);
+    if (!kwargs.empty()) add(kwargs, 0);
   }
 
   Key key;
@@ -127,7 +127,7 @@ class Dispatcher {
 
   nb::object call(const nb::args& args, const nb::kwargs& kwargs) {
     nb::object out = nb::none();
-    if (takes_out_ && kwargs.size() > 0) out = kwargs.attr("pop")(out_name_, out);
+    if (takes_out_ && !kwargs.empty()) out = kwargs.attr("pop")(out_name_, out);
     const Call call(args, kwargs, traced_type_);
     if (call.is_traced) {
       if (!out.is_none()) throw Error(Error::Kind::invalid, "out= takes effect on arrays only, not on traced values");
