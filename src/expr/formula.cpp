@@ -64,7 +64,7 @@ Expr Formula::add(const Node& node) {
   if (node.op == Op::select && is_constant(node.args[0])) return at(node.args[nodes[node.args[0]].bits ? 1 : 2]);
 
   // An equal node can only come after its arguments.
-  const auto found = std::find(nodes.begin() + std::ranges::max(node.args) + 1, nodes.end(), node);
+  const auto found = std::find(nodes.begin() + (std::ranges::max(node.args) + 1), nodes.end(), node);
   if (found != nodes.end()) return at(static_cast<int>(found - nodes.begin()));
   if (nodes.size() >= std::numeric_limits<int16_t>::max()) unsupported("a formula has too many operations");
   nodes.push_back(node);
