@@ -12,6 +12,11 @@ Executor& default_executor();
 
 inline constexpr int max_workers = 256;
 
+template <class Function>
+Executor::Task task_of(const Function& function) {
+  return {[](const void* state, int index) { (*static_cast<const Function*>(state))(index); }, &function};
+}
+
 /// Runs `work(worker, next)` for each worker, where `next()` gives a task's number, or -1 when none is left.
 /// A worker takes its own stretch of the tasks in order, so that data stays in its cache from step to step, and then
 /// takes from the far end of the others' stretches.
@@ -40,8 +45,7 @@ void share_out(Executor& executor, int workers, int64_t tasks, const Work& work)
       return -1;
     });
   };
-  executor.run(workers, {[](const void* state, int index) { (*static_cast<decltype(&run_worker)>(state))(index); },
-                         &run_worker});
+  executor.run(workers, task_of(run_worker));
 }
 
 }  // namespace kiln

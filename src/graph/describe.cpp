@@ -9,13 +9,6 @@ std::string sizes(const Dims& dims) {
   return list;
 }
 
-double distinct_bytes(const ops::Access& access, const Dims& shape, bool packed = false) {
-  double bytes = access.buffer == ops::Access::no_buffer ? 0 : size_of(access.dtype);
-  for (int axis = 0; axis < shape.size(); ++axis)
-    bytes *= access.strides[axis] || packed ? static_cast<double>(shape[axis]) : 1;
-  return bytes;
-}
-
 std::string window_of(const ops::Geometry& geometry) {
   return text("kernel {} stride {}", sizes(geometry.kernel), sizes(geometry.strides));
 }
@@ -34,7 +27,9 @@ StepInfo describe(const ops::Step& step, const ops::Network& network) {
     info.problem += text(" depth {}", step.sources[0].shape.back());
     flops_each = 2 * step.sources[0].shape.back();
   } else if (const auto* conv = step.as<ops::Convolution>()) {
-    info.nest = conv->groups > 1 && conv->groups == step.extents[1] ? "window" : "contract";
+    info.nest = conv->groups > 1 && step.sources[1].shape[1] <= 8 && step.sources[0].shape[1] == step.extents[1]
+                    ? "window"
+                    : "contract";
     info.problem += text(" from {} {}", step.sources[0].shape[1], window_of(conv->geometry));
     if (conv->groups > 1) info.problem += text(" groups {}", conv->groups);
     flops_each = 2 * step.sources[1].shape[1] * element_count(conv->geometry.kernel);
@@ -53,9 +48,18 @@ StepInfo describe(const ops::Step& step, const ops::Network& network) {
   }
   info.flops = static_cast<double>(flops_each) * static_cast<double>(element_count(step.extents));
 
-  for (const ops::Source& source : step.sources) info.bytes += distinct_bytes(source, source.shape, source.packed);
+  int64_t bytes = 0;
+  for (const ops::Source& source : step.sources) {
+    // Packed weights have strides only along a batch, and Winograd's stand in for the plain ones.
+    if (step.as<ops::Convolution>() && step.sources.size() > 2 && &source == &step.sources[1]) continue;
+    const int batch = step.as<ops::Matmul>() ? source.shape.size() - 2 : 0;
+    bytes += source.packed ? distinct_bytes(source, subrange(source.shape, 0, batch)) *
+                                 element_count(subrange(source.shape, batch, source.shape.size()))
+                           : distinct_bytes(source, source.shape);
+  }
   for (const auto* operands : {&step.inputs, &step.outputs})
-    for (const ops::Access& access : *operands) info.bytes += distinct_bytes(access, step.extents);
+    for (const ops::Access& access : *operands) bytes += distinct_bytes(access, step.extents);
+  info.bytes = static_cast<double>(bytes);
 
   for (int id : step.nodes) {
     const ops::Node& node = network.nodes[id];

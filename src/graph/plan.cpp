@@ -5,6 +5,7 @@
 
 #include "base/executor.hpp"
 #include "base/memory.hpp"
+#include "base/team.hpp"
 #include "graph/arena.hpp"
 #include "graph/describe.hpp"
 
@@ -31,6 +32,7 @@ Plan::Plan(ops::Schedule schedule, const Target& target, int threads, const ops:
         std::find_if(first, end, [&](const auto& entry) { return same_work(schedule.steps[entry.second], step); });
     calls_.push_back({same != end ? calls_[same->second].routine : target.build(step, threads)});
     if (same == end) built.emplace(hash, calls_.size() - 1);
+    threaded_steps_ += threads > 1 && calls_.back().routine->threaded;
     in_place.push_back(calls_.back().routine->works_in_place);
     scratch_bytes_ = std::max(scratch_bytes_, calls_.back().routine->scratch_bytes * threads);
   }
@@ -76,6 +78,14 @@ void Plan::run_step(size_t index, Views inputs, Views outputs, std::byte* worksp
 
 void Plan::run(Views inputs, Views outputs, std::byte* workspace, Executor& executor,
                std::vector<StepInfo>* profile) const {
+  // A host's executor keeps its promise that tasks never wait for each other.
+  if (threaded_steps_ < 2 || &executor != &default_executor())
+    return run_steps(inputs, outputs, workspace, executor, profile);
+  run_as_team(executor, threads_, [&](Executor& team) { run_steps(inputs, outputs, workspace, team, profile); });
+}
+
+void Plan::run_steps(Views inputs, Views outputs, std::byte* workspace, Executor& executor,
+                     std::vector<StepInfo>* profile) const {
   if (!profile) {
     for (size_t index = 0; index < calls_.size(); ++index) run_step(index, inputs, outputs, workspace, executor);
     return;

@@ -31,10 +31,12 @@ class Plan {
     int first_location, locations;
   };
 
+  void run_steps(Views inputs, Views outputs, std::byte* workspace, Executor& executor,
+                 std::vector<StepInfo>* profile) const;
   void run_step(size_t index, Views inputs, Views outputs, std::byte* workspace, Executor& executor) const;
 
   const ops::Network* network_;
-  int threads_;
+  int threads_, threaded_steps_ = 0;
   std::vector<ops::Step> steps_;
   std::vector<Call> calls_;
   std::vector<Location> locations_;

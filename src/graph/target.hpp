@@ -29,6 +29,7 @@ class Routine {
 
   int64_t scratch_bytes = 0;
   int64_t tasks = 1;
+  bool threaded = false;  ///< Whether its tasks are worth sharing out.
   /// Whether its output may be the memory of an input that it reads at the same places.
   bool works_in_place = false;
 };

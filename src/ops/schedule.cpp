@@ -10,13 +10,6 @@ namespace {
 // Past these, fusing more saves no memory traffic worth the registers and the compile time.
 constexpr size_t max_fused_nodes = 160, max_fused_operands = 14;
 
-/// How many different elements an operand has.
-int64_t distinct_elements(const Dims& domain, const Access& access) {
-  int64_t count = 1;
-  for (int axis = 0; axis < domain.size(); ++axis) count *= access.strides[axis] ? domain[axis] : 1;
-  return count;
-}
-
 /// Whether a per-row field, broadcast to `shape`, puts each row's value on that row.
 bool spreads_over_rows(const Field& field, const Dims& shape) {
   return field.per_row && shape == field.domain &&
@@ -81,7 +74,8 @@ Dims Schedule::natural_order(const Field& field) const {
   int64_t best = 0;
   for (const Access& operand : field.operands) {
     if (operand.buffer == Access::no_buffer) continue;
-    const int64_t weight = 2 * distinct_elements(field.domain, operand) + buffers[operand.buffer].awaits_epilogue;
+    const int64_t weight =
+        2 * distinct_bytes(operand, field.domain) / size_of(operand.dtype) + buffers[operand.buffer].awaits_epilogue;
     if (weight > best) best = weight, main = &operand;
   }
   if (!main) return identity_order(field.shape.size());

@@ -11,14 +11,19 @@ const Access& main_operand(const Step& step) {
   if (!step.reduced()) return *main;
   int64_t most = 0;
   for (const Access& input : step.inputs) {
-    int64_t count = input.buffer != Access::no_buffer;
-    for (int axis = 0; axis < step.extents.size(); ++axis) count *= input.strides[axis] ? step.extents[axis] : 1;
+    const int64_t count = distinct_bytes(input, step.extents) / size_of(input.dtype);
     if (count > most) most = count, main = &input;
   }
   return *main;
 }
 
 }  // namespace
+
+int64_t distinct_bytes(const Access& access, const Dims& extents) {
+  int64_t bytes = access.buffer == Access::no_buffer ? 0 : size_of(access.dtype);
+  for (int axis = 0; axis < extents.size(); ++axis) bytes *= access.strides[axis] ? extents[axis] : 1;
+  return bytes;
+}
 
 int operand_number(std::vector<Access>& operands, const Access& access) {
   const auto number = static_cast<size_t>(std::ranges::find(operands, access) - operands.begin());

@@ -125,6 +125,9 @@ struct Step {
   }
 };
 
+/// The size of the different elements that an access reaches over these extents.
+int64_t distinct_bytes(const Access& access, const Dims& extents);
+
 /// The number of `access` in the list, to which it is added if it is new.
 int operand_number(std::vector<Access>& operands, const Access& access);
 

@@ -25,6 +25,18 @@ int transposed_axis(const ops::Step& step) {
   return -1;
 }
 
+/// Writing past the caches saves reading each line first. It pays where the output would be evicted before its use.
+bool should_bypass_cache(const ops::Step& step, const std::vector<ops::Access>& operands) {
+  const ops::Access& output = step.outputs[0];
+  const int swept = step.extents.size() - 1;
+  int64_t bytes = 0;
+  for (const ops::Access& operand : operands) bytes += distinct_bytes(operand, step.extents);
+  bool whole_lines = output.dtype == f32 && step.formula.width() == float_bytes && output.strides[swept] == 1;
+  for (int axis = 0; axis < swept; ++axis)
+    whole_lines &= output.strides[axis] != 0 && output.strides[axis] * float_bytes % cache_line == 0;
+  return whole_lines && bytes > knob("NT", machine().l3_bytes / 2);
+}
+
 }  // namespace
 
 LoopsRoutine::LoopsRoutine(ops::Step step, int threads) {
@@ -75,7 +87,8 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
                         : turns       ? Lanes::transposed
                                       : Lanes::strided;
     strided |= lanes == Lanes::strided;
-    spec_.operands.push_back({operand.dtype, lanes, replaced(operand.strides, step.reduced(), 0) != operand.strides});
+    spec_.operands.push_back({operand.dtype, lanes, replaced(operand.strides, step.reduced(), 0) != operand.strides,
+                              distinct_bytes(operand, step.extents) > knob("LARGE", machine().l2_bytes / 2)});
   }
 
   const int lanes = lanes_ = spec_.lanes();
@@ -89,8 +102,6 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
   if (ceil_div(columns_, lanes) <= (strided || transposed >= 0 ? spec_.unroll : most_fixed_vectors))
     spec_.fixed_vectors = static_cast<int>(columns_ / lanes);
   spec_.long_sums = spec_.along && row_length > 2 * Spec::blocks_a_stretch * spec_.unroll * lanes;
-  spec_.prefetch = spec_.along && element_count(step.extents) * float_bytes > machine().l2_bytes / 2;
-
   const int64_t stash_vectors =
       spec_.along ? row_length / columns_ * ceil_div(columns_, lanes) : row_length * spec_.unroll;
   spec_.may_stash =
@@ -107,6 +118,11 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
     if (last.row_group > 0) last_rows_kernel_ = loops_kernel(last);
   }
   kernel_ = loops_kernel(spec_);
+  if (should_bypass_cache(step, operands)) {
+    Spec bypassing = spec_;
+    bypassing.bypasses_cache = true;
+    bypassing_kernel_ = loops_kernel(bypassing);
+  }
   return row_axis;
 }
 
@@ -150,6 +166,9 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
   arguments[Spec::stash] = scratch;
 
   const int64_t groups = spec_.row_group == 1 ? rows.size() : rows.size() / spec_.row_group;
+  const size_t output = outer_steps_.size() - spec_.formula.results.size();
+  const bool bypasses = bypassing_kernel_ && operands[output] % machine().vector_bytes == 0 &&
+                        std::count(operands, operands + output, operands[output]) == 0;
   Dims index = index_at(outer.first, outer_extents_);
   const auto call = [&](const Kernel& kernel, int64_t first_row, int64_t count) {
     for (size_t i = 0; i < outer_steps_.size(); ++i) {
@@ -161,7 +180,7 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
     kernel(arguments);
   };
   for (int64_t position = outer.first; position < outer.end; ++position, next_index(index, outer_extents_)) {
-    call(*kernel_, rows.first, groups);
+    call(bypasses ? *bypassing_kernel_ : *kernel_, rows.first, groups);
     if (last_rows_kernel_ && rows.end == rows_) call(*last_rows_kernel_, rows.first + groups * spec_.row_group, 1);
   }
 }

@@ -81,6 +81,7 @@ class Generator {
               emit(id, pointers, {&one_element, 1}, row);
         sweep(pointers, [&](const Pointers& at, Slots slots) {
           std::vector<NodeValues> values(slots.size(), row[0]);
+          if (passes_.empty() && spec_.row_group == 1) prefetch(at, slots, false);
           run_passes(at, slots, values);
         });
       }
@@ -161,7 +162,7 @@ class Generator {
   }
 
   Place place_of(size_t operand, const Pointers& pointers, const Slot& slot) {
-    const auto& [dtype, lanes, varies] = spec_.operands[operand];
+    const auto& [dtype, lanes, varies, is_large] = spec_.operands[operand];
     const Address row = stepped({pointers[operand]}, argument(operand, Spec::row_step), slot.row);
     if (lanes == Lanes::same) return {dtype, row, slot.lanes, 0};
     if (lanes == Lanes::contiguous) return {dtype, row + int64_t{slot.vector} * lanes_ * size_of(dtype), slot.lanes};
@@ -258,7 +259,7 @@ class Generator {
       loop(count, [&] {
         run_block(pointers, vectors, 0);
         for (size_t operand = 0; operand < pointers.size(); ++operand) {
-          const auto& [dtype, lanes, varies] = spec_.operands[operand];
+          const auto& [dtype, lanes, varies, is_large] = spec_.operands[operand];
           if (lanes == Lanes::contiguous)
             b_.advance(pointers[operand], int64_t{vectors} * lanes_ * size_of(dtype));
           else if (lanes != Lanes::same)
@@ -319,8 +320,14 @@ class Generator {
 
   void store_output(size_t output, const Pointers& pointers, Slots slots, std::span<NodeValues> values) {
     emit(formula_.results[output], pointers, slots, values);
-    for (size_t slot = 0; slot < slots.size(); ++slot)
-      store(b_, place_of(inputs_ + output, pointers, slots[slot]), values[slot][formula_.results[output]]);
+    for (size_t slot = 0; slot < slots.size(); ++slot) {
+      const Place place = place_of(inputs_ + output, pointers, slots[slot]);
+      const Reg value = values[slot][formula_.results[output]];
+      if (spec_.bypasses_cache && output == 0 && place.lanes == lanes_)
+        b_.store_streaming(place.address, value);
+      else
+        store(b_, place, value);
+    }
   }
 
   void run_pass(size_t index, const Pointers& start, Slots outer_slots, std::span<NodeValues> outer_values) {
@@ -355,7 +362,8 @@ class Generator {
       std::vector<NodeValues> values(outer_values.begin(), outer_values.end());
       values.resize(slots.size(), outer_values[0]);
       if (stash) use_stash(stash, index == stashing_pass_, pointers, slots, values);
-      if (spec_.prefetch && spec_.along && index + 2 == passes_.size()) prefetch_next_row(pointers, slots);
+      if (spec_.along && index + 2 == std::max<size_t>(passes_.size(), 2))
+        prefetch(pointers, slots, passes_.size() > 1);
       for (size_t i = 0; i < pass.reductions.size(); ++i)
         accumulate(pass.reductions[i], accumulators[i], states[i], pointers, slots, values);
       for (size_t output : pass.outputs) emit(formula_.results[output], pointers, slots, values);
@@ -389,13 +397,17 @@ class Generator {
   }
 
   /// Passes over a cached row leave memory idle, so one of them asks for the next row and for this one's output.
-  void prefetch_next_row(const Pointers& pointers, Slots slots) {
+  /// A single pass asks for what lies a little ahead.
+  void prefetch(const Pointers& pointers, Slots slots, bool next_row) {
     for (size_t operand = 0; operand < pointers.size(); ++operand) {
-      if (spec_.operands[operand].lanes != Lanes::contiguous) continue;
+      if (spec_.operands[operand].lanes != Lanes::contiguous || !spec_.operands[operand].is_large ||
+          (operand == inputs_ && spec_.bypasses_cache))
+        continue;
       for (const Slot& slot : slots) {
         Address address = place_of(operand, pointers, slot).address;
-        if (operand < inputs_) address.index = argument(operand, Spec::row_step);
-        if (address.offset % cache_line == 0) b_.prefetch(address, 2);
+        if (address.offset % cache_line != 0) continue;
+        if (next_row && operand < inputs_) address.index = argument(operand, Spec::row_step);
+        b_.prefetch(next_row ? address : address + knob("DIST", 2048), next_row ? knob("RL", 2) : knob("PL", 1));
       }
     }
   }
@@ -465,9 +477,9 @@ std::vector<int> reduction_depths(const expr::Formula& formula) {
 KernelPointer loops_kernel(const Spec& spec) {
   Key key;
   key << spec.formula << spec.along << spec.reduced_loops << spec.unroll << spec.tail << spec.fixed_vectors
-      << spec.row_group << spec.long_sums << spec.may_stash << spec.prefetch;
-  for (const auto& [dtype, lanes, varies] : spec.operands)
-    key << (static_cast<int>(dtype) << 8 | static_cast<int>(lanes) << 1 | varies);
+      << spec.row_group << spec.long_sums << spec.may_stash << spec.bypasses_cache;
+  for (const auto& [dtype, lanes, varies, is_large] : spec.operands)
+    key << (static_cast<int>(dtype) << 8 | static_cast<int>(lanes) << 2 | varies << 1 | is_large);
   return cached_kernel(spec.formula.has(Op::reduce) ? "reduce" : "map", key,
                        [&](Builder& builder) { Generator(builder, spec).run(); });
 }

@@ -15,6 +15,7 @@ struct LoopsKernelSpec {
     DType dtype;
     Lanes lanes;
     bool varies_in_row;  ///< Whether it moves along any reduced axis.
+    bool is_large;       ///< Whether it is worth prefetching.
   };
 
   expr::Formula formula;
@@ -27,7 +28,9 @@ struct LoopsKernelSpec {
   int row_group = 1;       ///< Rows done at once, where an operand is transposed.
   bool long_sums = false;  ///< Whether sums need a second level so as not to drift.
   bool may_stash = false;  ///< Whether scratch can hold a value for each element, from one pass to the next.
-  bool prefetch = false;
+
+  bool bypasses_cache =
+      false;  ///< Whether whole vectors of the first output, which are aligned, go straight to memory.
 
   /// How long a chain of additions may grow in a long sum.
   static constexpr int64_t blocks_a_stretch = 64;

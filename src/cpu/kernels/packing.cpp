@@ -35,7 +35,7 @@ bool is_for_window(const ops::Step& use, const ops::Source& weights) {
 
 bool has_small_groups(int64_t groups, const Dims& weights) {
   const int64_t size = weights[1];
-  return weights[0] == groups * size && (size == 1 || (groups > 1 && (size == 2 || size == 4)));
+  return weights[0] == groups * size && (size == 1 || (groups > 1 && size > 0 && machine().lanes() % size == 0));
 }
 
 int64_t packed_elements(const ops::Step& use, const ops::Source& weights) {

@@ -9,7 +9,7 @@
 
 namespace kiln::cpu {
 
-/// Whether a convolution's groups are so small that several share a vector. Then it runs in the window nest.
+/// Whether a convolution's groups are so small that each fits in a vector. Then it runs in the window nest.
 bool has_small_groups(int64_t groups, const Dims& weights);
 
 int64_t packed_elements(const ops::Step& use, const ops::Source& weights);

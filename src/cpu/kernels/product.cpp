@@ -11,7 +11,8 @@ using Spec = TileKernelSpec;
 double tile_cycles(int64_t rows, int64_t vectors) {
   if (rows == 0 || vectors == 0) return 0;
   const auto loads = static_cast<double>(rows + vectors);
-  return std::max({static_cast<double>(rows * vectors) / 2, loads / 2, 4.5}) + 0.02 * loads;
+  return std::max({static_cast<double>(rows * vectors) / 2, loads / 2, 4.5}) + 0.02 * static_cast<double>(rows) +
+         0.001 * knob("VC", 60) * static_cast<double>(vectors);
 }
 
 }  // namespace

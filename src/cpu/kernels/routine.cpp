@@ -8,7 +8,7 @@
 namespace kiln::cpu {
 
 int64_t wanted_tasks(double cycles, int threads) {
-  constexpr double least_cycles = 8000;
+  constexpr double least_cycles = 5000;
   constexpr int64_t most_for_a_thread = 8;
   const auto affordable = static_cast<int64_t>(std::min(cycles / least_cycles, 1e9));
   if (threads == 1 || affordable < 2) return 1;

@@ -30,7 +30,6 @@ class TaskRoutine : public graph::Routine {
   virtual void run_task(int64_t task, const Pointer* operands, Pointer scratch) const = 0;
 
   bool flush_denormals = false;
-  bool threaded = true;
 
  protected:
   /// Sets a part of each thread's scratch aside, and returns its offset.

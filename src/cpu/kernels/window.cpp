@@ -48,6 +48,7 @@ class WindowRoutine final : public TaskRoutine {
       for (int64_t& stride : steps_.emplace_back(operand.strides)) stride *= size_of(operand.dtype);
 
     choose_segments();
+    choose_prefetch();
     kernel_ = window_kernel(spec_);
     choose_tasks(threads);
     works_in_place = true;
@@ -112,6 +113,7 @@ class WindowRoutine final : public TaskRoutine {
   }
 
   void set_taps(const Dims& index, int64_t* arguments) const {
+    arguments[Spec::lookahead] = lookahead_;
     int64_t weights_step = spec_.group * spec_.channels * float_bytes;
     for (int axis = last_, loop = spec_.tap_loops - 1; axis >= 0; weights_step *= geometry_.kernel[axis--]) {
       const int64_t pixel_step = source_.strides[axis + 2] * float_bytes;
@@ -119,10 +121,12 @@ class WindowRoutine final : public TaskRoutine {
       if (loop < 0 || looped_axes_[loop] != axis) continue;
       const Range taps = taps_of(axis, index[axis + 2]);
       arguments[Spec::tap_argument(loop, Spec::tap_count)] = taps.size();
-      arguments[spec_.address(Spec::source)] += taps.first * (arguments[Spec::tap_argument(loop, Spec::source_step)] =
-                                                                  geometry_.dilations[axis] * pixel_step);
-      arguments[spec_.address(Spec::weights)] +=
-          taps.first * (arguments[Spec::tap_argument(loop, Spec::weights_step)] = weights_step);
+      const int64_t source_step = geometry_.dilations[axis] * pixel_step;
+      arguments[Spec::tap_argument(loop, Spec::source_step)] = source_step;
+      arguments[Spec::tap_argument(loop, Spec::weights_step)] = weights_step;
+      arguments[spec_.address(Spec::source)] += taps.first * source_step;
+      arguments[spec_.address(Spec::weights)] += taps.first * weights_step;
+      arguments[Spec::lookahead] -= taps.first * source_step;
       --loop;
     }
   }
@@ -155,6 +159,22 @@ class WindowRoutine final : public TaskRoutine {
     }
   }
 
+  /// An image asks for the lines that the next line of outputs adds. A single line asks for the next block's pixels.
+  void choose_prefetch() {
+    const int64_t line_stride = last_ > 0 ? geometry_.strides[last_ - 1] : 1;
+    if (!spec_.channel_lanes || spec_.pixel_stride != spec_.channels || spec_.stride > geometry_.kernel[last_] ||
+        line_stride > 4 || distinct_bytes(source_, source_.shape) < knob("WP", machine().l2_bytes))
+      return;
+    spec_.prefetched_pixels = spec_.stride * line_stride;
+    for (int axis = 0; axis <= last_; ++axis) {
+      const int64_t reach = (geometry_.kernel[axis] - 1) * geometry_.dilations[axis];
+      const int64_t pixels = last_ == 0      ? reach + block_outputs_ * spec_.stride
+                             : axis == last_ ? geometry_.pad_before[axis]
+                                             : reach + (axis == last_ - 1);
+      lookahead_ += pixels * source_.strides[axis + 2] * float_bytes;
+    }
+  }
+
   void choose_tasks(int threads) {
     const double vectors = static_cast<double>(element_count(extents_)) / machine().lanes();
     const int64_t wanted = wanted_tasks(
@@ -179,7 +199,7 @@ class WindowRoutine final : public TaskRoutine {
   Dims looped_axes_;
   std::vector<Dims> steps_;
   std::vector<int64_t> repeats_;  ///< The blocks in each segment.
-  int64_t block_outputs_ = 0, blocks_ = 0;
+  int64_t lookahead_ = 0, block_outputs_ = 0, blocks_ = 0;
   int64_t line_parts_ = 1, channel_parts_ = 1, block_parts_ = 1;
 };
 

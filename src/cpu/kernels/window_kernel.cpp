@@ -47,6 +47,8 @@ class Generator {
   }
 
   void line(Pointers pointers) {
+    if (spec_.prefetched_pixels)
+      ahead_ = b_.variable(b_.scalar_op(Op::add, pointers[Spec::source], b_.argument(Spec::lookahead)));
     for (int index = 0; index < std::ssize(spec_.segments); ++index) {
       const Spec::Segment& segment = spec_.segments[index];
       const auto step = [&](size_t i) {
@@ -64,10 +66,26 @@ class Generator {
     const auto step = [&](size_t i) {
       return bytes(lanes_ * (i < Spec::first_stream ? float_bytes : stream(i).lane_bytes()));
     };
+    const Stream& output = spec_.epilogue.streams.back();
+    const bool prefetches_output = ahead_ && output.row_stride == spec_.channels;
+    const Reg next_output =
+        prefetches_output
+            ? b_.variable(b_.offset(pointers.back(), std::max(segment.outputs * output.row_bytes(), knob("OD", 2048))))
+            : Reg{};
+    const auto prefetch = [&](Reg pointer, int64_t bytes) {
+      for (int64_t offset = 0; pointer && offset < bytes; offset += cache_line)
+        b_.prefetch({pointer, offset}, knob("WL", 2));
+      if (pointer) b_.advance(pointer, bytes);
+    };
+    const auto visit = [&](const Pointers& at, int channels) {
+      prefetch(ahead_, segment.outputs * spec_.prefetched_pixels * channels * float_bytes);
+      prefetch(next_output, segment.outputs * channels * size_of(output.dtype));
+      block(segment, at, channels);
+    };
     if (spec_.channels >= lanes_)
-      pointers = walk(b_.scalar(spec_.channels / lanes_), pointers, step,
-                      [&](const Pointers& at) { block(segment, at, lanes_); });
-    if (spec_.channels % lanes_) block(segment, pointers, static_cast<int>(spec_.channels % lanes_));
+      pointers =
+          walk(b_.scalar(spec_.channels / lanes_), pointers, step, [&](const Pointers& at) { visit(at, lanes_); });
+    if (spec_.channels % lanes_) visit(pointers, static_cast<int>(spec_.channels % lanes_));
   }
 
   void block(const Spec::Segment& segment, const Pointers& pointers, int channels) {
@@ -128,8 +146,9 @@ class Generator {
           uses[output * spec_.stride + tap * spec_.dilation].emplace_back(slots[output].value, weight);
       }
       for (const auto& [index, users] : uses) {
-        Reg x = b_.load(f32, source_at(at, index), channels);
-        if (spec_.group > 1) x = b_.shuffle(x, same_member);
+        Reg x = spec_.group == lanes_ ? b_.broadcast(f32, source_at(at, index) + member * float_bytes)
+                                      : b_.load(f32, source_at(at, index), channels);
+        if (spec_.group > 1 && spec_.group < lanes_) x = b_.shuffle(x, same_member);
         for (const auto& [state, weight] : users) take(state, x, weight);
       }
     }
@@ -161,6 +180,7 @@ class Generator {
   const Spec& spec_;
   const int lanes_;
   const Accumulator accumulator_;
+  Reg ahead_;
 };
 
 }  // namespace
@@ -168,7 +188,8 @@ class Generator {
 KernelPointer window_kernel(const Spec& spec) {
   Key key;
   key << spec.channel_lanes << static_cast<int>(spec.reducer) << spec.group << spec.channels << spec.stride
-      << spec.dilation << spec.pixel_stride << spec.tap_loops << spec.epilogue << std::ssize(spec.segments);
+      << spec.dilation << spec.pixel_stride << spec.tap_loops << spec.prefetched_pixels << spec.epilogue
+      << std::ssize(spec.segments);
   for (const Spec::Segment& segment : spec.segments) {
     key << segment.outputs;
     for (const Range& range : segment.inside) key << range.first << range.end;

@@ -27,14 +27,19 @@ struct WindowKernelSpec {
   int64_t stride = 1, dilation = 1;
   int64_t pixel_stride = 0;  ///< Of the source, in floats.
   int tap_loops = 0;
+  /// How many source pixels to prefetch for each output pixel. A block visits its channels a line here and a line
+  /// there, which the hardware can't foresee, so it asks for later pixels, and the next block's outputs, in memory's
+  /// order.
+  int64_t prefetched_pixels = 0;
   std::vector<Segment> segments;
   Epilogue epilogue;  ///< Its rows are the line's pixels, where lanes are channels.
 
   // Two outer loops move every address. The addresses are the source's, the weights' and then the streams'.
   static constexpr int outer_loops = 2, most_tap_loops = 3;
   enum Argument {
-    first_outer_count = 0,
-    first_tap_loop = outer_loops,
+    lookahead,
+    first_outer_count,
+    first_tap_loop = first_outer_count + outer_loops,
     first_segment = first_tap_loop + 3 * most_tap_loops
   };
   enum TapArgument { tap_count, source_step, weights_step };
