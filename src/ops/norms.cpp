@@ -72,14 +72,10 @@ class Normalize final : public Operator {
     } else {
       squares = reduce(Reducer::sum, rows.x * rows.x);
     }
-    Expr y = deviation * (1 / sqrt(squares / rows.count() + norm_.epsilon));
     const auto parameter = [&](int input) { return rows.builder.take(over_domain(input)); };
-    if (has_scale_ && has_shift_)
-      y = fma(y, parameter(1), parameter(2));
-    else if (has_scale_)
-      y = y * parameter(1);
-    else if (has_shift_)
-      y = y + parameter(1);
+    Expr factor = 1 / sqrt(squares / rows.count() + norm_.epsilon);
+    if (has_scale_) factor = factor * parameter(1);
+    const Expr y = has_shift_ ? fma(deviation, factor, parameter(1 + has_scale_)) : deviation * factor;
 
     Field field = rows.each_element(y);
     field.reshape(lowering.result.shape);

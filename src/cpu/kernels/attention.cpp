@@ -155,6 +155,8 @@ class AttentionRoutine final : public TaskRoutine {
             : 2 * unit;
     if (query_lanes_ && !nest_.causal) query_block_ = even_blocks(queries_, query_block_ * 4 / 3, 2 * lanes);
     key_block_ = nest_.causal ? 4 * unit : even_blocks(keys_, 256, 4);
+    if (knob("QB", 0)) query_block_ = knob("QB", 0);
+    if (knob("KB", 0)) key_block_ = knob("KB", 0);
     tasks = heads * ceil_div(queries_, query_block_);
     threaded = wanted_tasks(static_cast<double>(heads * std::max(queries_, lanes / 2)) *
                                 static_cast<double>(keys_ * (depth_ + width_) / (2 * lanes)),
@@ -185,8 +187,8 @@ class AttentionRoutine final : public TaskRoutine {
       *place = reserve_scratch(lanes_for(query_block_) * float_bytes);
     sums_at_ = reserve_scratch(query_block_ * padded(width_) * float_bytes);
     sums_pitch_ = padded(width_);
-    copies_values_ =
-        query_lanes_ && queries_ > 3 * machine().lanes() && row_stride(sources_[values_source]) > sums_pitch_;
+    copies_values_ = query_lanes_ && queries_ > 3 * machine().lanes() &&
+                     (row_stride(sources_[values_source]) > sums_pitch_ || knob("CV", 0));
     values_at_ = reserve_scratch(copies_values_ ? key_block_ * sums_pitch_ * float_bytes : 0);
   }
 
@@ -213,7 +215,7 @@ class AttentionRoutine final : public TaskRoutine {
                                .b_vector_stride = machine().lanes(),
                                .epilogue = sum_epilogue(shape)};
     block.weighted_sum =
-        Product(layout, Tiling::choose(shape.queries, width_), shape.keys, Product::Order::columns_first);
+        Product(layout, Tiling::choose(shape.queries, width_), shape.keys, (Product::Order)knob("PO", 1));
     return block;
   }
 
@@ -235,7 +237,7 @@ class AttentionRoutine final : public TaskRoutine {
     }
     layout.epilogue.streams.push_back({f32, pitch_, 1});
     block.scores =
-        Product(layout, Tiling::choose(shape.keys, lanes_for(shape.queries)), depth_, Product::Order::rows_first);
+        Product(layout, Tiling::choose(shape.keys, lanes_for(shape.queries)), depth_, (Product::Order)knob("SO", 0));
   }
 
   void make_scores_by_dots(const Shape& shape, Block& block) const {

@@ -34,7 +34,7 @@ bool should_bypass_cache(const ops::Step& step, const std::vector<ops::Access>& 
   bool whole_lines = output.dtype == f32 && step.formula.width() == float_bytes && output.strides[swept] == 1;
   for (int axis = 0; axis < swept; ++axis)
     whole_lines &= output.strides[axis] != 0 && output.strides[axis] * float_bytes % cache_line == 0;
-  return whole_lines && bytes > knob("NT", machine().l3_bytes / 2);
+  return whole_lines && bytes > knob("NT", machine().l3_bytes * 7 / 16);
 }
 
 }  // namespace
@@ -88,7 +88,8 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
                                       : Lanes::strided;
     strided |= lanes == Lanes::strided;
     spec_.operands.push_back({operand.dtype, lanes, replaced(operand.strides, step.reduced(), 0) != operand.strides,
-                              distinct_bytes(operand, step.extents) > knob("LARGE", machine().l2_bytes / 2)});
+                              row_axis >= 0 && operand.strides[row_axis] != 0,
+                              distinct_bytes(operand, step.extents) > machine().l2_bytes / 2});
   }
 
   const int lanes = lanes_ = spec_.lanes();
@@ -98,18 +99,22 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
                  : transposed >= 0                              ? 2
                  : step.reduced() && !spec_.along && few_values ? 8
                                                                 : 4;
+  const bool groups_rows = spec_.along && spec_.reduced_loops == 0 && !strided && rows_ >= 8 && columns_ <= 48 * lanes;
+  if (groups_rows) spec_.unroll = 2;
+
   spec_.tail = static_cast<int>(columns_ % lanes);
-  if (ceil_div(columns_, lanes) <= (strided || transposed >= 0 ? spec_.unroll : most_fixed_vectors))
+  if (ceil_div(columns_, lanes) <= (strided || transposed >= 0 || groups_rows ? spec_.unroll : most_fixed_vectors))
     spec_.fixed_vectors = static_cast<int>(columns_ / lanes);
-  spec_.long_sums = spec_.along && row_length > 2 * Spec::blocks_a_stretch * spec_.unroll * lanes;
+  spec_.long_sums = spec_.along && !groups_rows && row_length > 2 * Spec::blocks_a_stretch * spec_.unroll * lanes;
   const int64_t stash_vectors =
-      spec_.along ? row_length / columns_ * ceil_div(columns_, lanes) : row_length * spec_.unroll;
+      spec_.along ? (groups_rows ? 4 : row_length / columns_) * ceil_div(columns_, lanes) : row_length * spec_.unroll;
   spec_.may_stash =
       step.reduced() && step.formula.cost() > 4 && stash_vectors * machine().vector_bytes <= machine().l2_bytes;
   if (spec_.may_stash) reserve_scratch(stash_vectors * machine().vector_bytes);
 
-  if (transposed >= 0) {
-    spec_.row_group = static_cast<int>(std::min<int64_t>(rows_, 2 * lanes));
+  transposes_ = transposed >= 0;
+  if (transposes_ || groups_rows) {
+    spec_.row_group = static_cast<int>(std::min<int64_t>(rows_, transposes_ ? 2 * lanes : 4));
     Spec last = spec_;
     last.row_group = static_cast<int>(rows_ % spec_.row_group);
     // A lone row has no neighbours to be transposed with.
@@ -134,7 +139,7 @@ void LoopsRoutine::choose_tasks(const ops::Step& step, int threads) {
   const int64_t row_groups = ceil_div(rows_, spec_.row_group);
   const int64_t blocks =
       spec_.along || spec_.fixed_vectors >= 0 ? 1 : std::max<int64_t>(columns_ / (spec_.unroll * spec_.lanes()), 1);
-  if (spec_.row_group > 1) {
+  if (transposes_) {
     row_parts_ = ceil_div(rows_, transposed_tile * std::max<int64_t>(transposed_tile / columns_, 1));
     column_parts_ =
         std::min(blocks, ceil_div(columns_, transposed_tile * std::max<int64_t>(transposed_tile / rows_, 1)));
@@ -150,7 +155,7 @@ void LoopsRoutine::choose_tasks(const ops::Step& step, int threads) {
 void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scratch) const {
   int64_t arguments[max_arguments];
   std::memcpy(arguments, arguments_.data(), arguments_.size() * sizeof(int64_t));
-  const int lanes = lanes_, block = spec_.unroll * lanes;  // Powers of two.
+  const int lanes = lanes_, block = spec_.unroll * lanes;
   Range outer{0, outer_count_}, rows{0, rows_}, columns{0, columns_};
   if (tasks > 1) {
     outer = part_of(outer_count_, outer_parts_, task / (row_parts_ * column_parts_));
@@ -159,8 +164,9 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
     columns = part_of(columns_ / block, column_parts_, task % column_parts_);
     columns = {columns.first * block, task % column_parts_ + 1 == column_parts_ ? columns_ : columns.end * block};
   }
-  arguments[Spec::blocks] = columns.size() >> std::countr_zero<unsigned>(block);
-  arguments[Spec::single_vectors] = (columns.size() & (block - 1)) >> std::countr_zero<unsigned>(lanes);
+  arguments[Spec::blocks] = columns.size() / block;
+  arguments[Spec::single_vectors] =
+      (columns.size() - arguments[Spec::blocks] * block) >> std::countr_zero<unsigned>(lanes);
   arguments[Spec::has_tail] = columns.end == columns_;
   arguments[Spec::stretches] = ceil_div(arguments[Spec::blocks], Spec::blocks_a_stretch);
   arguments[Spec::stash] = scratch;
@@ -186,7 +192,7 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
 }
 
 std::string LoopsRoutine::plan() const {
-  const std::string_view kind = spec_.row_group > 1   ? "transposing"
+  const std::string_view kind = transposes_           ? "transposing"
                                 : spec_.along         ? "along"
                                 : spec_.reduced_loops ? "across"
                                                       : "sweeping";

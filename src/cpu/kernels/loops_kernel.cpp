@@ -1,5 +1,6 @@
 #include "cpu/kernels/loops_kernel.hpp"
 
+#include <map>
 #include <numeric>
 
 #include "base/memory.hpp"
@@ -15,20 +16,31 @@ using Lanes = Spec::Lanes;
 using Pointers = std::vector<Reg>;
 
 constexpr int least_stashed_cost = 5;
+constexpr int64_t prefetch_distance = 768;
 constexpr uint64_t row_length_operand = ~uint64_t{0};
 
-/// A spread takes two passes: one for the mean, and one for the squares about it.
-expr::Formula with_spreads_expanded(const expr::Formula& formula) {
-  expr::Formula expanded;
-  for (Expr result : expanded.import(formula, [&](int, const expr::Node& node) {
-         if (node.op != Op::reduce || static_cast<Reducer>(node.bits) != Reducer::spread) return expanded.add(node);
-         const Expr x = expanded.at(node.args[0]);
-         const Expr length =
-             convert(expanded.add({.op = Op::position, .type = s32, .bits = row_length_operand}), x.type());
-         const Expr deviation = x - reduce(Reducer::sum, x) / length;
-         return reduce(Reducer::sum, deviation * deviation);
-       }))
-    expanded.results.push_back(result.id);
+/// A formula with no spreads, and the reductions that are needed only where a boolean node is false.
+struct Expanded {
+  expr::Formula formula;
+  std::map<int, int> unless;
+};
+
+/// A spread comes from one pass's sums of x and its square. Where those cancel by more than four bits, a second pass
+/// sums the squares about the mean.
+Expanded with_spreads_expanded(const expr::Formula& original) {
+  Expanded expanded;
+  expr::Formula& formula = expanded.formula;
+  const auto expand = [&](int, const expr::Node& node) {
+    if (node.op != Op::reduce || static_cast<Reducer>(node.bits) != Reducer::spread) return formula.add(node);
+    const Expr x = formula.at(node.args[0]), sum = reduce(Reducer::sum, x), squares = reduce(Reducer::sum, x * x);
+    const Expr mean =
+        sum / convert(formula.add({.op = Op::position, .type = s32, .bits = row_length_operand}), x.type());
+    const Expr quick = squares - sum * mean, is_accurate = squares <= quick * 16;
+    const Expr careful = reduce(Reducer::sum, (x - mean) * (x - mean));
+    expanded.unless[careful.id] = is_accurate.id;
+    return select(is_accurate, quick, careful);
+  };
+  for (Expr result : formula.import(original, expand)) formula.results.push_back(result.id);
   return expanded;
 }
 
@@ -43,7 +55,8 @@ class Generator {
   Generator(Builder& builder, const Spec& spec)
       : b_(builder),
         spec_(spec),
-        formula_(with_spreads_expanded(spec.formula)),
+        expanded_(with_spreads_expanded(spec.formula)),
+        formula_(expanded_.formula),
         nodes_(formula_.nodes),
         lanes_(spec.lanes()),
         inputs_(spec.operands.size() - formula_.results.size()),
@@ -70,10 +83,12 @@ class Generator {
     for (size_t operand = 0; operand < spec_.operands.size(); ++operand)
       pointers.push_back(b_.variable(argument(operand, Spec::address)));
     b_.loop(b_.argument(Spec::rows), [&] {
-      std::vector<NodeValues> row(1, NodeValues(nodes_.size()));
+      std::vector<NodeValues> row(spec_.along ? spec_.row_group : 1, NodeValues(nodes_.size()));
       const Slot one_element{0, 0, 1};
       if (spec_.along) {
-        run_passes(pointers, {&one_element, 1}, row);
+        std::vector<Slot> rows;
+        for (int i = 0; i < spec_.row_group; ++i) rows.push_back({0, i, 1});
+        run_passes(pointers, rows, row);
       } else {
         if (spec_.row_group == 1)
           for (int id = 0; id < std::ssize(nodes_); ++id)
@@ -81,7 +96,7 @@ class Generator {
               emit(id, pointers, {&one_element, 1}, row);
         sweep(pointers, [&](const Pointers& at, Slots slots) {
           std::vector<NodeValues> values(slots.size(), row[0]);
-          if (passes_.empty() && spec_.row_group == 1) prefetch(at, slots, false);
+          if (passes_.empty() && spec_.row_group == 1) prefetch(at, slots, 0);
           run_passes(at, slots, values);
         });
       }
@@ -117,6 +132,7 @@ class Generator {
     int most = least_stashed_cost - 1;
     for (size_t first = 0; first < passes_.size() && spec_.may_stash; ++first)
       for (size_t second = first + 1; second < passes_.size(); ++second) {
+        if (is_optional(passes_[first]) || is_optional(passes_[second])) continue;
         const std::vector<bool> early = varying_needs(roots_of(passes_[first])),
                                 late = varying_needs(roots_of(passes_[second]));
         for (int id = 0; id < std::ssize(nodes_); ++id) {
@@ -125,6 +141,28 @@ class Generator {
           if (cost > most) most = cost, stashed_ = id, stashing_pass_ = first;
         }
       }
+  }
+
+  bool is_optional(const Pass& pass) const {
+    return pass.outputs.empty() &&
+           std::ranges::all_of(pass.reductions, [&](int id) { return expanded_.unless.contains(id); });
+  }
+
+  /// A scalar that is 1 if any lane of any slot needs an optional pass.
+  Reg is_needed(const Pass& pass, const Pointers& pointers, Slots slots, std::span<NodeValues> values) {
+    const Accumulator all(b_, Reducer::min, boolean);
+    Reg unneeded;
+    for (int id : pass.reductions) {
+      const int condition = expanded_.unless.at(id);
+      emit(condition, pointers, slots, values);
+      for (size_t slot = 0; slot < slots.size(); ++slot) {
+        Reg lanes = values[slot][condition];
+        if (!spec_.along && slots[slot].lanes < lanes_)
+          lanes = keep_lanes(b_, boolean, lanes, 0, slots[slot].lanes, all.identity());
+        unneeded = unneeded ? all.combined(unneeded, lanes) : lanes;
+      }
+    }
+    return b_.offset(b_.first_lane(spec_.along ? unneeded : across_lanes(all, unneeded)), 1);  // True is -1.
   }
 
   std::vector<int> roots_of(const Pass& pass) const {
@@ -162,8 +200,10 @@ class Generator {
   }
 
   Place place_of(size_t operand, const Pointers& pointers, const Slot& slot) {
-    const auto& [dtype, lanes, varies, is_large] = spec_.operands[operand];
-    const Address row = stepped({pointers[operand]}, argument(operand, Spec::row_step), slot.row);
+    const DType dtype = spec_.operands[operand].dtype;
+    const Lanes lanes = spec_.operands[operand].lanes;
+    const Address row = stepped({pointers[operand]}, argument(operand, Spec::row_step),
+                                spec_.operands[operand].varies_by_row ? slot.row : 0);
     if (lanes == Lanes::same) return {dtype, row, slot.lanes, 0};
     if (lanes == Lanes::contiguous) return {dtype, row + int64_t{slot.vector} * lanes_ * size_of(dtype), slot.lanes};
     const Reg step = argument(operand, Spec::lane_step);
@@ -234,6 +274,13 @@ class Generator {
     scalars_.resize(known);
   }
 
+  template <class Body>
+  void when(Reg condition, const Body& body) {
+    const size_t known = scalars_.size();
+    b_.when(condition, body);
+    scalars_.resize(known);
+  }
+
   /// Calls `body(pointers, slots)` for each block of the swept axis, and `after_stretch()` now and then.
   void sweep(const Pointers& start, const std::function<void(const Pointers&, Slots)>& body,
              const std::function<void()>& after_stretch = {}) {
@@ -259,7 +306,8 @@ class Generator {
       loop(count, [&] {
         run_block(pointers, vectors, 0);
         for (size_t operand = 0; operand < pointers.size(); ++operand) {
-          const auto& [dtype, lanes, varies, is_large] = spec_.operands[operand];
+          const DType dtype = spec_.operands[operand].dtype;
+          const Lanes lanes = spec_.operands[operand].lanes;
           if (lanes == Lanes::contiguous)
             b_.advance(pointers[operand], int64_t{vectors} * lanes_ * size_of(dtype));
           else if (lanes != Lanes::same)
@@ -334,7 +382,9 @@ class Generator {
     const Pass& pass = passes_[index];
     const int swept =
         spec_.fixed_vectors < 0 ? spec_.unroll : std::min(spec_.unroll, spec_.fixed_vectors + (spec_.tail > 0));
-    const size_t chains = spec_.along ? swept : outer_slots.size();
+    // Each slot has its own chain of additions. Those of one row are joined afterwards.
+    const bool joins = spec_.along && outer_slots.size() == 1;
+    const size_t chains = joins ? swept : outer_slots.size();
     std::vector<Accumulator> accumulators;
     std::vector<std::vector<Reg>> states;
     std::vector<Reg> totals;
@@ -362,25 +412,37 @@ class Generator {
       std::vector<NodeValues> values(outer_values.begin(), outer_values.end());
       values.resize(slots.size(), outer_values[0]);
       if (stash) use_stash(stash, index == stashing_pass_, pointers, slots, values);
-      if (spec_.along && index + 2 == std::max<size_t>(passes_.size(), 2))
-        prefetch(pointers, slots, passes_.size() > 1);
+      prefetch(pointers, slots, index);
       for (size_t i = 0; i < pass.reductions.size(); ++i)
         accumulate(pass.reductions[i], accumulators[i], states[i], pointers, slots, values);
       for (size_t output : pass.outputs) emit(formula_.results[output], pointers, slots, values);
       for (size_t output : pass.outputs) store_output(output, pointers, slots, values);
     };
-    reduced_loops(0, start, [&](const Pointers& pointers) {
-      if (!spec_.along) return visit(pointers, outer_slots);
-      sweep(pointers, visit, totals.empty() ? std::function<void()>() : flush);
-      flush();
-    });
+    const auto finished = [&](size_t reduction, size_t slot) {
+      const Reg state = !totals.empty() ? totals[reduction]
+                        : joins         ? joined_chains(reduction)
+                                        : states[reduction][slot];
+      return spec_.along ? across_lanes(accumulators[reduction], state) : state;
+    };
+    const auto run = [&] {
+      reduced_loops(0, start, [&](const Pointers& pointers) {
+        if (!spec_.along) return visit(pointers, outer_slots);
+        sweep(pointers, visit, totals.empty() ? std::function<void()>() : flush);
+        flush();
+      });
+    };
+    if (is_optional(pass))
+      when(is_needed(pass, start, outer_slots, outer_values), [&] {
+        run();
+        for (size_t i = 0; i < pass.reductions.size() && spec_.along; ++i)
+          for (size_t slot = 0; slot < outer_slots.size(); ++slot) b_.assign(states[i][slot], finished(i, slot));
+      });
+    else
+      run();
 
-    for (size_t i = 0; i < pass.reductions.size(); ++i) {
-      const int id = pass.reductions[i];
-      if (spec_.along)
-        outer_values[0][id] = across_lanes(accumulators[i], totals.empty() ? joined_chains(i) : totals[i]);
-      for (size_t slot = 0; slot < chains && !spec_.along; ++slot) outer_values[slot][id] = states[i][slot];
-    }
+    for (size_t i = 0; i < pass.reductions.size(); ++i)
+      for (size_t slot = 0; slot < outer_slots.size(); ++slot)
+        outer_values[slot][pass.reductions[i]] = is_optional(pass) ? states[i][slot] : finished(i, slot);
   }
 
   void use_stash(Reg stash, bool writing, const Pointers& pointers, Slots slots, std::span<NodeValues> values) {
@@ -396,18 +458,28 @@ class Generator {
     b_.advance(stash, std::ssize(slots) * machine().vector_bytes);
   }
 
-  /// Passes over a cached row leave memory idle, so one of them asks for the next row and for this one's output.
-  /// A single pass asks for what lies a little ahead.
-  void prefetch(const Pointers& pointers, Slots slots, bool next_row) {
-    for (size_t operand = 0; operand < pointers.size(); ++operand) {
-      if (spec_.operands[operand].lanes != Lanes::contiguous || !spec_.operands[operand].is_large ||
-          (operand == inputs_ && spec_.bypasses_cache))
-        continue;
+  /// Passes over a cached row would leave memory idle, so they ask for the next rows' lines: a pass that is costly
+  /// enough to stash its values for all of them, and otherwise each in turn. A lone sweep asks for what lies just
+  /// ahead.
+  void prefetch(const Pointers& pointers, Slots slots, size_t pass) {
+    const auto asks = [&](const Pass& other) {
+      return stashed_ >= 0 ? &other == &passes_[stashing_pass_] : !is_optional(other);
+    };
+    if (!passes_.empty() && !asks(passes_[pass])) return;
+    const auto turns = std::max<int64_t>(std::ranges::count_if(passes_, asks), 1);
+    const bool is_lone_sweep = passes_.size() <= (spec_.along ? 1 : 0);
+    int64_t turn = std::count_if(passes_.begin(), passes_.begin() + static_cast<int64_t>(pass), asks);
+    for (size_t i = 0; i < pointers.size(); ++i) {
+      const Spec::Operand& operand = spec_.operands[i];
+      if (operand.lanes != Lanes::contiguous || !operand.is_large || (i == inputs_ && spec_.bypasses_cache)) continue;
+      if (!is_lone_sweep && !(operand.varies_in_row && operand.varies_by_row)) continue;
+      const int rows_ahead = i >= inputs_ && stashed_ >= 0 ? 0 : spec_.row_group;
       for (const Slot& slot : slots) {
-        Address address = place_of(operand, pointers, slot).address;
-        if (address.offset % cache_line != 0) continue;
-        if (next_row && operand < inputs_) address.index = argument(operand, Spec::row_step);
-        b_.prefetch(next_row ? address : address + knob("DIST", 2048), next_row ? knob("RL", 2) : knob("PL", 1));
+        if (slot.vector * lanes_ * size_of(operand.dtype) % cache_line != 0 || turn++ % turns != 0) continue;
+        if (is_lone_sweep)
+          b_.prefetch(place_of(i, pointers, slot).address + prefetch_distance, 1);
+        else
+          b_.prefetch(place_of(i, pointers, {slot.vector, slot.row + rows_ahead, slot.lanes}).address, 2);
       }
     }
   }
@@ -450,7 +522,8 @@ class Generator {
 
   Builder& b_;
   const Spec& spec_;
-  const expr::Formula formula_;
+  const Expanded expanded_;
+  const expr::Formula& formula_;
   const std::vector<expr::Node>& nodes_;
   const int lanes_;
   const size_t inputs_;
@@ -478,8 +551,8 @@ KernelPointer loops_kernel(const Spec& spec) {
   Key key;
   key << spec.formula << spec.along << spec.reduced_loops << spec.unroll << spec.tail << spec.fixed_vectors
       << spec.row_group << spec.long_sums << spec.may_stash << spec.bypasses_cache;
-  for (const auto& [dtype, lanes, varies, is_large] : spec.operands)
-    key << (static_cast<int>(dtype) << 8 | static_cast<int>(lanes) << 2 | varies << 1 | is_large);
+  for (const auto& [dtype, lanes, in_row, by_row, is_large] : spec.operands)
+    key << (static_cast<int>(dtype) << 8 | static_cast<int>(lanes) << 3 | in_row << 2 | by_row << 1 | is_large);
   return cached_kernel(spec.formula.has(Op::reduce) ? "reduce" : "map", key,
                        [&](Builder& builder) { Generator(builder, spec).run(); });
 }

@@ -15,7 +15,8 @@ struct LoopsKernelSpec {
     DType dtype;
     Lanes lanes;
     bool varies_in_row;  ///< Whether it moves along any reduced axis.
-    bool is_large;       ///< Whether it is worth prefetching.
+    bool varies_by_row;
+    bool is_large;  ///< Whether it is worth prefetching.
   };
 
   expr::Formula formula;
@@ -25,7 +26,8 @@ struct LoopsKernelSpec {
   int unroll = 1;          ///< Vectors in a block.
   int tail = 0;            ///< Elements after the last whole vector.
   int fixed_vectors = -1;  ///< For a short axis, how many whole vectors it has: it is swept with no loop.
-  int row_group = 1;       ///< Rows done at once, where an operand is transposed.
+  int row_group =
+      1;  ///< Rows done at once: where an operand is transposed, or rows are too short to hide their latencies.
   bool long_sums = false;  ///< Whether sums need a second level so as not to drift.
   bool may_stash = false;  ///< Whether scratch can hold a value for each element, from one pass to the next.
 
