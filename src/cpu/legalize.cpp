@@ -22,6 +22,8 @@ using ops::Step;
 
 /// Up to this many rows, packing B on each run would cost more than it saves.
 constexpr int64_t few_rows = 40;
+/// Unpacked rows are summed in small blocks, and a chain of too many would drift.
+constexpr int64_t most_unpacked_depth = 16384;
 
 bool is_contiguous(const Source& source, int axis) { return source.shape[axis] == 1 || source.strides[axis] == 1; }
 
@@ -95,7 +97,8 @@ void legalize_matmul(ops::Schedule& schedule, Step& step) {
 
   Source &a = step.sources[0], &b = step.sources[1];
   if (!is_contiguous(a, last()) && spans_first_cache(a, last())) reorder(schedule, a, identity_order(last() + 1));
-  if (!b.packed && (!is_contiguous(b, last()) || (rows > few_rows && spans_first_cache(b, last() - 1))))
+  if (!b.packed && (!is_contiguous(b, last()) ||
+                    ((rows > few_rows || a.shape[last()] > most_unpacked_depth) && spans_first_cache(b, last() - 1))))
     pack_each_run(schedule, step);
 }
 

@@ -23,7 +23,10 @@ TEST(Tiles, InnerLoopsNeverSpill) {
         const Tiling tiling = Tiling::choose(rows, columns, taps == Taps::lists);
         const ProductLayout layout{taps, taps == Taps::none ? 1 : 9, 256, 1, 8, 9 * 2048, 2048, true, epilogue};
         const auto width = static_cast<int>(std::min(columns, tiling.tile_columns()));
-        const Kernel::HotLoop loop = tile_kernel(layout, {tiling.tile_rows, width, 256, false, true})->hot_loop();
+        const Kernel::HotLoop loop =
+            tile_kernel(layout,
+                        {.rows = tiling.tile_rows, .wide_columns = width, .depth = 256, .prefetches_strip = true})
+                ->hot_loop();
         SCOPED_TRACE(tiling.name() + " with taps " + std::to_string(static_cast<int>(taps)));
         EXPECT_EQ(loop.multiply_adds, TileKernelSpec::unroll * tiling.tile_rows * ceil_div(width, machine().lanes()));
         EXPECT_EQ(loop.spills, 0);

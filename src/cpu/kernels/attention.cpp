@@ -44,6 +44,7 @@ class AttentionRoutine final : public TaskRoutine {
     width_ = step.extents[rank - 1];
     if (nest_.causal) keys_ = std::min(keys_, queries_);
     if (queries_ == 1 && !nest_.causal) make_queries_of_heads();
+    batch_order_ = memory_order(batch_, subrange(sources_[keys_source].strides, 0, rank - 2));
     choose_blocks(threads);
     lay_out_scratch();
     for (int64_t query = 0; query < queries_; query += query_block_)
@@ -58,7 +59,8 @@ class AttentionRoutine final : public TaskRoutine {
 
   void run_task(int64_t task, const Pointer* operands, Pointer scratch) const override {
     const int64_t query_blocks = ceil_div(queries_, query_block_), query = task % query_blocks * query_block_;
-    const Dims index = index_at(task / query_blocks, batch_);
+    const Dims index =
+        permuted(index_at(task / query_blocks, permuted(batch_, batch_order_)), inverse_order(batch_order_));
     const auto address = [&](size_t source, int64_t row, int64_t column) {
       const ops::Source& operand = sources_[source];
       return operands[source] +
@@ -89,7 +91,7 @@ class AttentionRoutine final : public TaskRoutine {
             copy(*block.masks[i], std::exchange(at[stream], scratch + masks_at_[i]), scratch + masks_at_[i]);
         }
         at[stream] = scores;
-        block.scores.run(at);
+        block.scores.run(at, address(values_source, key, 0));
       } else {
         Pointer at[graph::max_operands] = {address(queries_source, query, 0), address(keys_source, key, 0)};
         for (size_t i = first_score_source; i < sources_.size(); ++i) at[i - 1] = address(i, query, key);
@@ -104,7 +106,8 @@ class AttentionRoutine final : public TaskRoutine {
 
       Pointer values = address(values_source, key, 0);
       if (block.values) copy(*block.values, std::exchange(values, scratch + values_at_), scratch + values_at_);
-      block.weighted_sum.run({scores, values, 0, sums, decays, totals, shape.is_last ? output(0, query) : sums});
+      block.weighted_sum.run({scores, values, 0, sums, decays, totals, shape.is_last ? output(0, query) : sums},
+                             address(keys_source, key + shape.keys, 0));
     });
     for (int64_t i = 0; is_partial_ && i < std::min(query_block_, queries_ - query); ++i)
       for (const auto& [which, place] : {std::pair{1, maxima_at_}, {2, totals_at_}})
@@ -154,7 +157,7 @@ class AttentionRoutine final : public TaskRoutine {
             ? unit
             : 2 * unit;
     if (query_lanes_ && !nest_.causal) query_block_ = even_blocks(queries_, query_block_ * 4 / 3, 2 * lanes);
-    key_block_ = nest_.causal ? 4 * unit : even_blocks(keys_, 256, 4);
+    key_block_ = nest_.causal ? 4 * unit : even_blocks(keys_, query_lanes_ ? 256 : 2048, 4);
     if (knob("QB", 0)) query_block_ = knob("QB", 0);
     if (knob("KB", 0)) key_block_ = knob("KB", 0);
     tasks = heads * ceil_div(queries_, query_block_);
@@ -187,13 +190,20 @@ class AttentionRoutine final : public TaskRoutine {
       *place = reserve_scratch(lanes_for(query_block_) * float_bytes);
     sums_at_ = reserve_scratch(query_block_ * padded(width_) * float_bytes);
     sums_pitch_ = padded(width_);
-    copies_values_ = query_lanes_ && queries_ > 3 * machine().lanes() &&
-                     (row_stride(sources_[values_source]) > sums_pitch_ || knob("CV", 0));
+    copies_values_ =
+        query_lanes_ && queries_ > 3 * machine().lanes() && row_stride(sources_[values_source]) > sums_pitch_;
     values_at_ = reserve_scratch(copies_values_ ? key_block_ * sums_pitch_ * float_bytes : 0);
   }
 
   /// Scratch has room for whole vectors of queries, so lengths that differ a little share their code.
   int64_t lanes_for(int64_t queries) const { return query_lanes_ ? round_up(queries, machine().lanes()) : queries; }
+
+  /// Each product fetches the block that the other will want next, if that is one run of memory.
+  int64_t prefetch_bytes(SourceIndex index, const Shape& shape) const {
+    const ops::Source& source = sources_[index];
+    return row_stride(source) == source.shape.back() && query_lanes_ ? shape.keys * row_stride(source) * float_bytes
+                                                                     : 0;
+  }
 
   bool needs_transpose(const Access& operand) const { return query_lanes_ && row_stride(operand) != 0; }
 
@@ -214,8 +224,8 @@ class AttentionRoutine final : public TaskRoutine {
                                .b_depth_stride = values_stride,
                                .b_vector_stride = machine().lanes(),
                                .epilogue = sum_epilogue(shape)};
-    block.weighted_sum =
-        Product(layout, Tiling::choose(shape.queries, width_), shape.keys, (Product::Order)knob("PO", 1));
+    block.weighted_sum = Product(layout, Tiling::choose(shape.queries, width_), shape.keys,
+                                 {Product::Order::columns_first, !shape.is_last, prefetch_bytes(keys_source, shape)});
     return block;
   }
 
@@ -236,8 +246,8 @@ class AttentionRoutine final : public TaskRoutine {
                                               : Stream{operand.dtype, operand.strides.back(), 0});
     }
     layout.epilogue.streams.push_back({f32, pitch_, 1});
-    block.scores =
-        Product(layout, Tiling::choose(shape.keys, lanes_for(shape.queries)), depth_, (Product::Order)knob("SO", 0));
+    block.scores = Product(layout, Tiling::choose(shape.keys, lanes_for(shape.queries)), depth_,
+                           {Product::Order::rows_first, true, prefetch_bytes(values_source, shape)});
   }
 
   void make_scores_by_dots(const Shape& shape, Block& block) const {
@@ -299,7 +309,7 @@ class AttentionRoutine final : public TaskRoutine {
   std::vector<ops::Source> sources_;
   std::vector<Access> outputs_;
   const bool is_partial_;
-  Dims batch_;
+  Dims batch_, batch_order_;  ///< Tasks follow the keys through memory.
   int64_t queries_ = 0, keys_ = 0, depth_ = 0, width_ = 0;
   int64_t query_block_ = 0, key_block_ = 0;
   bool query_lanes_ = true, copies_values_ = false;

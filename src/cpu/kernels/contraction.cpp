@@ -27,19 +27,14 @@ struct Problem {
   std::vector<Dims> outer_steps;
 };
 
-Dims in_bytes(Dims strides, DType dtype) {
-  for (int64_t& stride : strides) stride *= size_of(dtype);
-  return strides;
-}
-
 /// Makes rows of as many inner axes as continue one another in every operand. The others become an outer loop.
 void merge_rows(Problem& problem, const ops::Step& step) {
   const Dims& extents = step.extents;
   problem.columns = extents[problem.column_axis] / problem.groups;
   problem.strides.resize(Operand::first_stream, Dims::filled(extents.size(), 0));
   problem.group_steps.resize(Operand::first_stream);
-  for (const ops::Access& operand : stream_operands(step)) {
-    problem.strides.push_back(in_bytes(operand.strides, operand.dtype));
+  for (const Dims& steps : stream_steps(step)) {
+    problem.strides.push_back(steps);
     problem.group_steps.push_back(problem.strides.back()[problem.column_axis] * problem.columns);
   }
 
@@ -169,7 +164,7 @@ class Contraction final : public TaskRoutine {
     for (int64_t position = outer.first; position < outer.end; position += block.repeats) {
       const Dims index = index_at(position, problem_.outer_extents);
       if (repeats_) {
-        block.repeats = std::min({outer.end - position, problem_.outer_extents.back() - index.back(), repeats_});
+        block.repeats = std::min(outer.end - position, problem_.outer_extents.back() - index.back());
         block.repeat_steps = &repeat_steps;
       }
       Product::Addresses at = {lists_ ? 0 : operands[0], operands[1],
@@ -178,7 +173,10 @@ class Contraction final : public TaskRoutine {
                 &at[Operand::first_stream]);
       for (size_t i = 0; i < count; ++i)
         at[i] += offset_of(index, problem_.outer_steps[i]) + groups.first * problem_.group_steps[i];
-      whole_.move(at, rows.first, block.column_tiles.first * tiling_.tile_columns());
+      for (size_t i = 0; i < count; ++i)
+        at[i] += rows.first * steps_[i].row + block.column_tiles.first * tiling_.tile_vectors * steps_[i].vector;
+      if (order_ == Product::Order::rows_first)
+        block.prefetch = at[Operand::a] + 2 * tiling_.tile_rows * steps_[Operand::a].row;
       if (lists_) {
         at[Operand::table] = scratch + list_at_;
         std::memset(reinterpret_cast<void*>(scratch + zeros_at_), 0, step_.sources[0].shape[1] * float_bytes);
@@ -229,13 +227,9 @@ class Contraction final : public TaskRoutine {
     const int64_t wanted = wanted_tasks(cycles, threads);
     threaded = wanted > 1;
 
-    const bool tiny = problem_.layout.taps == Taps::none && problem_.groups == 1 && outer_count_ > 1 &&
-                      depth_blocks_ == 1 &&
-                      (problem_.rows + problem_.columns) * terms * float_bytes <= cpu.l1_bytes / 4;
-    if (tiny)
-      repeats_ = tiling_.row_tiles() * tiling_.column_tiles() == 1
-                     ? outer_count_
-                     : cpu.l1_bytes / 2 / ((problem_.rows + problem_.columns) * terms * float_bytes);
+    const bool tiny = repeats_ = problem_.layout.taps == Taps::none && problem_.groups == 1 && outer_count_ > 1 &&
+                                 depth_blocks_ == 1 &&
+                                 (problem_.rows + problem_.columns) * terms * float_bytes <= cpu.l1_bytes / 2;
     order_ = tiny                                                  ? Product::Order::columns_first
              : b_bytes <= cpu.l1_bytes / 2 && depth_blocks_ == 1   ? Product::Order::rows_first
              : problem_.layout.b_padded && tiling_.row_tiles() > 1 ? Product::Order::streaming
@@ -269,9 +263,16 @@ class Contraction final : public TaskRoutine {
     tasks = outer_parts_ * group_parts_ * row_parts_ * column_parts_;
   }
 
+  /// Where B stays in the cache, it is A that has to be fetched ahead.
+  Product::Options options() const {
+    const bool fetches_a = order_ == Product::Order::rows_first && problem_.layout.taps == Taps::none &&
+                           problem_.layout.a_row_stride == problem_.depth && knob("FA", 1);
+    return {order_, repeats_, fetches_a ? problem_.rows * problem_.depth * float_bytes : 0};
+  }
+
   void make_products() {
     if (depth_blocks_ == 1) {
-      whole_ = Product(problem_.layout, tiling_, problem_.depth, order_);
+      whole_ = Product(problem_.layout, tiling_, problem_.depth, options());
       return;
     }
     // Sums wait in scratch between blocks. Each block starts from zero, which keeps long sums accurate.
@@ -280,9 +281,9 @@ class Contraction final : public TaskRoutine {
     const auto product = [&](const Epilogue& epilogue, int64_t depth) {
       ProductLayout layout = problem_.layout;
       layout.epilogue = epilogue;
-      return Product(layout, tiling_, depth, order_);
+      return Product(layout, tiling_, depth, {order_});
     };
-    whole_ = Product(problem_.layout, tiling_);
+
     first_ = product(Epilogue::plain(sums), block_depth_);
     if (depth_blocks_ > 2) middle_ = product(continuing(Epilogue::plain(sums), sums), block_depth_);
     last_ = product(continuing(problem_.layout.epilogue, sums), problem_.depth - (depth_blocks_ - 1) * block_depth_);
@@ -294,10 +295,10 @@ class Contraction final : public TaskRoutine {
     for (int64_t index = 0; index < depth_blocks_; ++index) {
       const bool is_last = index + 1 == depth_blocks_;
       const Pointer next_b = at[Operand::b] + block_depth_ * problem_.layout.b_depth_stride * float_bytes;
-      block.next_b = is_last ? start[Operand::b] + block.column_tiles.size() * tiling_.tile_vectors *
-                                                       problem_.layout.b_vector_stride * float_bytes
-                             : next_b;
-      if (is_last) std::copy(&start[Operand::first_stream], &start[whole_.operands()], &at[Operand::first_stream + 1]);
+      block.prefetch = is_last ? start[Operand::b] + block.column_tiles.size() * tiling_.tile_vectors *
+                                                         problem_.layout.b_vector_stride * float_bytes
+                               : next_b;
+      if (is_last) std::copy(&start[Operand::first_stream], &start[steps_.size()], &at[Operand::first_stream + 1]);
       (index == 0 ? first_ : is_last ? last_ : middle_).run(at, block);
       at[Operand::a] += block_depth_ * problem_.layout.a_depth_stride * float_bytes;
       at[Operand::b] = next_b;
@@ -309,11 +310,12 @@ class Contraction final : public TaskRoutine {
   const bool lists_;
   const Tiling tiling_;
   const int64_t outer_count_;
+  const std::vector<OperandSteps> steps_ = operand_steps(problem_.layout);
   Product::Order order_ = Product::Order::columns_first;
   Product whole_, first_, middle_, last_;
   int64_t block_depth_ = 0, depth_blocks_ = 1;
   int64_t outer_parts_ = 1, group_parts_ = 1, row_parts_ = 1, column_parts_ = 1;
-  int64_t repeats_ = 0;  ///< How many tiny products one call does.
+  bool repeats_ = false;  ///< Whether one call does many tiny products.
   bool columns_outside_ = false;
   int64_t list_at_ = 0, zeros_at_ = 0, sums_at_ = 0;
 };

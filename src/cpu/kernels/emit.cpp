@@ -14,6 +14,12 @@ Reg lane_stride_of(Builder& builder, const Place& place) {
   return place.lane_stride_bytes ? place.lane_stride_bytes : builder.scalar(place.lane_stride * size_of(place.dtype));
 }
 
+std::vector<ops::Access> stream_operands(const ops::Step& step) {
+  std::vector<ops::Access> operands(step.inputs.begin() + 1, step.inputs.end());
+  operands.push_back(step.outputs[0]);
+  return operands;
+}
+
 bool is_contiguous(const Place& place) {
   return (place.lane_stride == 1 && !place.lane_stride_bytes) || place.lanes == 1;
 }
@@ -82,16 +88,30 @@ void Accumulator::add(Reg variable, Reg x) const {
                   last.arity() == 3 ? values[last.args[2]] : Reg{});
 }
 
+Reg Accumulator::across_lanes(Reg value, int lanes) const {
+  std::vector<int> pattern(lanes);
+  for (int distance = lanes / 2; distance > 0; distance /= 2) {
+    for (int lane = 0; lane < lanes; ++lane) pattern[lane] = lane ^ distance;
+    value = combined(value, builder_.shuffle(value, pattern));
+  }
+  return value;
+}
+
 Epilogue Epilogue::plain(const Stream& output) {
   Epilogue epilogue{{}, {output}};
   epilogue.formula.results = {epilogue.formula.load(0, f32).id};
   return epilogue;
 }
 
-std::vector<ops::Access> stream_operands(const ops::Step& step) {
-  std::vector<ops::Access> operands(step.inputs.begin() + 1, step.inputs.end());
-  operands.push_back(step.outputs[0]);
-  return operands;
+Dims in_bytes(Dims strides, DType dtype) {
+  for (int64_t& stride : strides) stride *= size_of(dtype);
+  return strides;
+}
+
+std::vector<Dims> stream_steps(const ops::Step& step) {
+  std::vector<Dims> steps;
+  for (const ops::Access& operand : stream_operands(step)) steps.push_back(in_bytes(operand.strides, operand.dtype));
+  return steps;
 }
 
 Epilogue Epilogue::of(const ops::Step& step, int row_axis, int lane_axis) {

@@ -47,6 +47,8 @@ class Accumulator {
   Reg start() const { return builder_.variable(identity_); }
   Reg combined(Reg state, Reg x) const;
   void add(Reg variable, Reg x) const;
+  /// Leaves the combination of all lanes in each of them.
+  Reg across_lanes(Reg value, int lanes) const;
 
  private:
   Builder& builder_;
@@ -82,8 +84,9 @@ struct Epilogue {
   void emit(Builder& builder, std::span<const Reg> addresses, std::span<const Slot> slots) const;
 };
 
-/// The operands behind a step's streams, and where their addresses start among the step's.
-std::vector<ops::Access> stream_operands(const ops::Step& step);
+Dims in_bytes(Dims strides, DType dtype);
+/// For each of a step's streams, its strides in bytes; and where their addresses start among the step's.
+std::vector<Dims> stream_steps(const ops::Step& step);
 inline size_t first_stream(const ops::Step& step) { return step.sources.size() + 1; }
 
 Key& operator<<(Key& key, const expr::Formula& formula);

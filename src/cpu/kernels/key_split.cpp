@@ -40,7 +40,9 @@ void add_attention(ops::Schedule& schedule, Step step) {
   const int64_t keys = k.shape[rank - 2], queries = step.extents[rank - 2];
   int64_t tasks = ceil_div(queries, queries_a_task);
   for (int axis = 0; axis < rank - 2; ++axis) tasks *= queries == 1 && k.strides[axis] == 0 ? 1 : step.extents[axis];
-  const int64_t length = round_up(ceil_div(keys, ceil_div(enough_tasks, tasks)), keys_a_unit),
+  const int64_t length = round_up(
+                    ceil_div(keys, ceil_div(queries < queries_a_task ? enough_tasks : enough_tasks / 4, tasks)),
+                    keys_a_unit),
                 parts = ceil_div(keys, length);
   if (parts == 1 || step.as<ops::Attention>()->causal || rank == max_rank) return schedule.add(std::move(step));
 

@@ -53,8 +53,7 @@ LoopsRoutine::LoopsRoutine(ops::Step step, int threads) {
   arguments_[Spec::row_length] = element_count(without(step.extents, ~step.reduced()));
   std::ranges::copy(permuted(step.extents, reduced_axes), arguments_.begin() + Spec::first_reduced_extent);
   for (size_t i = 0; i < operands.size(); ++i) {
-    Dims steps = operands[i].strides;
-    for (int64_t& stride : steps) stride *= size_of(operands[i].dtype);
+    const Dims steps = in_bytes(operands[i].strides, operands[i].dtype);
     arguments_[spec_.argument(i, Spec::row_step)] = row_axis < 0 ? 0 : steps[row_axis];
     arguments_[spec_.argument(i, Spec::lane_step)] = steps[swept];
     std::ranges::copy(permuted(steps, reduced_axes), arguments_.begin() + spec_.argument(i, Spec::first_reduced_step));
@@ -113,6 +112,8 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
   if (spec_.may_stash) reserve_scratch(stash_vectors * machine().vector_bytes);
 
   transposes_ = transposed >= 0;
+  // Rows that are only read are best taken from far apart: the hardware prefetches several streams faster than one.
+  spreads_groups_ = groups_rows && !spec_.operands[step.inputs.size()].varies_in_row;
   if (transposes_ || groups_rows) {
     spec_.row_group = static_cast<int>(std::min<int64_t>(rows_, transposes_ ? 2 * lanes : 4));
     Spec last = spec_;
@@ -177,10 +178,14 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
                         std::count(operands, operands + output, operands[output]) == 0;
   Dims index = index_at(outer.first, outer_extents_);
   const auto call = [&](const Kernel& kernel, int64_t first_row, int64_t count) {
+    const int64_t spacing = spreads_groups_ ? count : 1, advance = spreads_groups_ ? 1 : spec_.row_group;
     for (size_t i = 0; i < outer_steps_.size(); ++i) {
       int64_t* own = arguments + spec_.argument(i, 0);
-      own[Spec::address] = operands[i] + offset_of(index, outer_steps_[i]) + first_row * own[Spec::row_step] +
-                           columns.first * own[Spec::lane_step];
+      const int64_t row_step = arguments_[spec_.argument(i, Spec::row_step)];
+      own[Spec::address] =
+          operands[i] + offset_of(index, outer_steps_[i]) + first_row * row_step + columns.first * own[Spec::lane_step];
+      own[Spec::row_step] = spacing * row_step;
+      own[Spec::group_step] = advance * row_step;
     }
     arguments[Spec::rows] = count;
     kernel(arguments);

@@ -31,7 +31,8 @@ class LoopsRoutine final : public TaskRoutine {
   std::vector<Dims> outer_steps_;  ///< For each operand, in bytes.
   Dims outer_extents_;
   int lanes_ = 1;
-  bool transposes_ = false;
+
+  bool transposes_ = false, spreads_groups_ = false;
   int64_t rows_ = 1, columns_ = 1;
   int64_t outer_count_ = 1, outer_parts_ = 1, row_parts_ = 1, column_parts_ = 1;
 };

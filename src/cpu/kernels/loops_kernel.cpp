@@ -101,7 +101,7 @@ class Generator {
         });
       }
       for (size_t operand = 0; operand < pointers.size(); ++operand)
-        b_.advance(pointers[operand], times(argument(operand, Spec::row_step), spec_.row_group));
+        b_.advance(pointers[operand], argument(operand, Spec::group_step));
     });
   }
 
@@ -162,7 +162,7 @@ class Generator {
         unneeded = unneeded ? all.combined(unneeded, lanes) : lanes;
       }
     }
-    return b_.offset(b_.first_lane(spec_.along ? unneeded : across_lanes(all, unneeded)), 1);  // True is -1.
+    return b_.offset(b_.first_lane(spec_.along ? unneeded : all.across_lanes(unneeded, lanes_)), 1);  // True is -1.
   }
 
   std::vector<int> roots_of(const Pass& pass) const {
@@ -422,7 +422,7 @@ class Generator {
       const Reg state = !totals.empty() ? totals[reduction]
                         : joins         ? joined_chains(reduction)
                                         : states[reduction][slot];
-      return spec_.along ? across_lanes(accumulators[reduction], state) : state;
+      return spec_.along ? accumulators[reduction].across_lanes(state, lanes_) : state;
     };
     const auto run = [&] {
       reduced_loops(0, start, [&](const Pointers& pointers) {
@@ -473,13 +473,12 @@ class Generator {
       const Spec::Operand& operand = spec_.operands[i];
       if (operand.lanes != Lanes::contiguous || !operand.is_large || (i == inputs_ && spec_.bypasses_cache)) continue;
       if (!is_lone_sweep && !(operand.varies_in_row && operand.varies_by_row)) continue;
-      const int rows_ahead = i >= inputs_ && stashed_ >= 0 ? 0 : spec_.row_group;
+      Pointers ahead = pointers;
+      if (!is_lone_sweep && (i < inputs_ || stashed_ < 0))
+        ahead[i] = b_.scalar_op(Op::add, pointers[i], argument(i, Spec::group_step));
       for (const Slot& slot : slots) {
         if (slot.vector * lanes_ * size_of(operand.dtype) % cache_line != 0 || turn++ % turns != 0) continue;
-        if (is_lone_sweep)
-          b_.prefetch(place_of(i, pointers, slot).address + prefetch_distance, 1);
-        else
-          b_.prefetch(place_of(i, pointers, {slot.vector, slot.row + rows_ahead, slot.lanes}).address, 2);
+        b_.prefetch(place_of(i, ahead, slot).address + (is_lone_sweep ? prefetch_distance : 0), is_lone_sweep ? 1 : 2);
       }
     }
   }
@@ -503,16 +502,6 @@ class Generator {
         accumulator.add(states[slot],
                         keep_lanes(b_, node.type, value[term], 0, slots[slot].lanes, accumulator.identity()));
     }
-  }
-
-  /// Leaves the combination of all lanes in each of them.
-  Reg across_lanes(const Accumulator& accumulator, Reg value) {
-    for (int distance = lanes_ / 2; distance > 0; distance /= 2) {
-      std::vector<int> pattern(lanes_);
-      for (int lane = 0; lane < lanes_; ++lane) pattern[lane] = lane ^ distance;
-      value = accumulator.combined(value, b_.shuffle(value, pattern));
-    }
-    return value;
   }
 
   struct KnownScalar {

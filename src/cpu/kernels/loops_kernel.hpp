@@ -39,9 +39,9 @@ struct LoopsKernelSpec {
 
   int lanes() const { return machine().lanes(formula.width()); }
 
-  // The kernel's arguments.
+  // The kernel's arguments. The row step lies between the rows of a group, and the group step between groups.
   enum Argument { rows, blocks, single_vectors, has_tail, stretches, row_length, stash, first_reduced_extent };
-  enum OperandArgument { address, row_step, lane_step, first_reduced_step };
+  enum OperandArgument { address, row_step, group_step, lane_step, first_reduced_step };
   int argument(size_t operand, int which) const {
     return first_reduced_extent + reduced_loops + static_cast<int>(operand) * (first_reduced_step + reduced_loops) +
            which;

@@ -39,33 +39,35 @@ class Product {
   /// As TileKernelSpec::Operand numbers them.
   using Addresses = std::array<Pointer, max_operands>;
 
+  struct Options {
+    Order order = Order::columns_first;
+    bool streams_are_cached = false;  ///< Whether the epilogue works on scratch that is in the cache already.
+    int64_t prefetch_bytes = 0;       ///< If not streaming: how much of some other memory to fetch over all the tiles.
+  };
+
   Product() = default;
-  /// With no kernels: it only moves addresses.
-  Product(const ProductLayout& layout, const Tiling& tiling)
-      : tiling_(tiling), lanes_(machine().lanes()), steps_(operand_steps(layout)) {}
-  Product(const ProductLayout& layout, const Tiling& tiling, int64_t depth, Order order);
+  Product(const ProductLayout& layout, const Tiling& tiling, int64_t depth, const Options& options);
 
   struct Block {
     Range row_tiles, column_tiles;
-    Pointer next_b = 0;   ///< The strip that will be wanted after this block's last, if it isn't the one beside it.
-    int64_t repeats = 1;  ///< For tiny products: how many there are, each `repeat_steps` after the last.
+    /// If streaming, the strip of B that is wanted after this block's last; by default, the one beside it.
+    /// Otherwise, where the other memory starts.
+    Pointer prefetch = 0;
+    int64_t repeats = 1;  ///< How many such products there are, each `repeat_steps` after the last.
     const Addresses* repeat_steps = nullptr;
   };
   /// The addresses are those of the block's first row and column.
   void run(const Addresses& addresses, const Block& block) const;
-  void run(const Addresses& addresses) const { run(addresses, {{0, row_tiles_}, {0, column_tiles_}}); }
-
-  /// Moves the addresses by rows and by columns, which make whole vectors.
-  void move(Addresses& addresses, int64_t rows, int64_t columns) const;
-  size_t operands() const { return steps_.size(); }
+  void run(const Addresses& addresses, Pointer prefetch = 0) const {
+    run(addresses, {{0, row_tiles_}, {0, column_tiles_}, prefetch});
+  }
 
  private:
-  Tiling tiling_;
-  Order order_ = Order::columns_first;
-  int64_t depth_ = 0, row_tiles_ = 0, tall_tiles_ = 0, column_tiles_ = 0, wide_tiles_ = 0, strip_bytes_ = 0, taps_ = 1;
-  int lanes_ = 1;
-  std::vector<OperandSteps> steps_;
-  KernelPointer kernels_[2][2];  ///< Tall or short; wide or narrow.
+  KernelPointer kernel_;
+  size_t operands_ = 0;
+  bool streaming_ = false;
+  int64_t depth_blocks_ = 0, row_tiles_ = 0, tall_tiles_ = 0, column_tiles_ = 0, wide_tiles_ = 0, strip_step_ = 0;
+  int64_t prefetch_step_ = 0;  ///< If streaming, for one row of tiles; more rows share it.
 };
 
 }  // namespace kiln::cpu

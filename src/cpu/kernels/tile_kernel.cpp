@@ -15,46 +15,80 @@ constexpr int64_t pointer_bytes = 8;
 class Generator {
  public:
   Generator(Builder& builder, const ProductLayout& layout, const Spec& spec)
-      : b_(builder),
-        layout_(layout),
-        spec_(spec),
-        lanes_(machine().lanes()),
-        vectors_(static_cast<int>(ceil_div(spec.columns, lanes_))) {}
+      : b_(builder), layout_(layout), spec_(spec), lanes_(machine().lanes()), steps_(operand_steps(layout)) {}
 
   void run() {
-    const std::vector<OperandSteps> steps = operand_steps(layout_);
-    const auto inner_step = [&](size_t i) {
-      return spec_.inner_is_columns ? steps[i].vector * vectors_ : steps[i].row * spec_.rows;
-    };
-    std::vector<Reg> outer;
-    for (size_t i = 0; i < steps.size(); ++i)
-      outer.push_back(is_used(i) ? b_.variable(b_.argument(Spec::address(i))) : Reg{});
-    if (spec_.prefetches_b) prefetch_ = b_.variable(b_.argument(Spec::prefetch_address));
-
-    b_.loop(b_.argument(Spec::outer_count), [&] {
-      std::vector<Reg> inner = outer;
-      for (size_t i = 0; i < steps.size(); ++i)
-        if (is_used(i) && inner_step(i)) inner[i] = b_.variable(outer[i]);
-      b_.loop(b_.argument(Spec::inner_count), [&] {
-        tile(inner);
-        for (size_t i = 0; i < steps.size(); ++i)
-          if (inner[i] != outer[i]) b_.advance(inner[i], inner_step(i));
-      });
-      for (size_t i = 0; i < steps.size(); ++i)
-        if (is_used(i)) b_.advance(outer[i], b_.argument(Spec::outer_step(i)));
+    Pointers at;
+    for (size_t i = 0; i < steps_.size(); ++i)
+      at.push_back(is_used(i) ? b_.variable(b_.argument(Spec::address(i))) : Reg{});
+    if (spec_.prefetches_strip || spec_.prefetched_lines) prefetch_ = b_.variable(b_.argument(Spec::prefetch_address));
+    b_.loop(b_.argument(Spec::repeats), [&] {
+      if (spec_.rows_first)
+        over_rows(at, [&](const Pointers& row) { over_columns(row, [&](const Pointers& one) { tile(one); }); });
+      else
+        over_columns(at, [&](const Pointers& strip) { over_rows(strip, [&](const Pointers& one) { tile(one); }); });
+      for (size_t i = 0; i < at.size(); ++i)
+        if (at[i]) b_.advance(at[i], b_.argument(Spec::repeat_step(i)));
     });
   }
 
  private:
+  using Pointers = std::vector<Reg>;
+  using Body = std::function<void(const Pointers&)>;
+
   bool is_used(size_t operand) const { return operand != Spec::table || layout_.taps != Taps::none; }
-  int lanes_of(int vector) const { return std::min(lanes_, spec_.columns - vector * lanes_); }
+
+  Pointers copies_of(Pointers pointers, int64_t OperandSteps::*step) {
+    for (size_t i = 0; i < pointers.size(); ++i)
+      if (steps_[i].*step) pointers[i] = b_.variable(pointers[i]);
+    return pointers;
+  }
+  void advance(const Pointers& pointers, int64_t OperandSteps::*step, int64_t count) {
+    for (size_t i = 0; i < pointers.size(); ++i)
+      if (steps_[i].*step) b_.advance(pointers[i], steps_[i].*step * count);
+  }
+
+  void over_rows(const Pointers& start, const Body& body) {
+    const Pointers at = copies_of(start, &OperandSteps::row);
+    for (int shorter = 0; shorter <= int{spec_.has_short}; ++shorter)
+      b_.loop(b_.argument(Spec::tall_tiles + shorter), [&] {
+        rows_ = spec_.rows - shorter;
+        body(at);
+        advance(at, &OperandSteps::row, rows_);
+      });
+  }
+
+  void over_columns(const Pointers& start, const Body& body) {
+    const Pointers at = copies_of(start, &OperandSteps::vector);
+    const Reg strips = b_.scalar_op(Op::add, b_.argument(Spec::wide_tiles), b_.argument(Spec::narrow_tiles));
+    const Reg is_last = spec_.prefetches_strip ? b_.variable(b_.scalar_op(Op::sub, b_.scalar(2), strips)) : Reg{};
+    for (const bool narrow : {false, true}) {
+      columns_ = narrow ? spec_.narrow_columns : spec_.wide_columns;
+      vectors_ = static_cast<int>(ceil_div(columns_, lanes_));
+      if (columns_ == 0) continue;
+      b_.loop(b_.argument(Spec::wide_tiles + narrow), [&] {
+        if (is_last) {
+          // After the last strip comes the one that the caller names, by its distance from the first.
+          b_.assign(prefetch_, b_.offset(at[Spec::b], steps_[Spec::b].vector * vectors_));
+          b_.when(is_last, [&] {
+            b_.assign(prefetch_, b_.scalar_op(Op::add, start[Spec::b], b_.argument(Spec::prefetch_address)));
+          });
+          b_.advance(is_last, 1);
+        }
+        body(at);
+        advance(at, &OperandSteps::vector, vectors_);
+      });
+    }
+  }
+
+  int lanes_of(int vector) const { return std::min(lanes_, columns_ - vector * lanes_); }
   bool has_depth_loop() const { return spec_.depth > Spec::most_fixed_depth; }
 
   void tile(const std::vector<Reg>& at) {
     const std::span<const Reg> streams = std::span(at).subspan(Spec::first_stream);
-    if (has_depth_loop()) prefetch_streams(streams);
+    if (spec_.prefetches_streams) prefetch_streams(streams);
     sums_.clear();
-    for (int i = 0; i < spec_.rows * vectors_; ++i) sums_.push_back(b_.variable(b_.constant(f32, 0)));
+    for (int i = 0; i < rows_ * vectors_; ++i) sums_.push_back(b_.variable(b_.constant(f32, 0)));
 
     if (layout_.taps == Taps::none) {
       sum_over_depth(at[Spec::a], {}, at[Spec::b]);
@@ -62,7 +96,7 @@ class Generator {
       const Reg table = b_.variable(at[Spec::table]), weights = b_.variable(at[Spec::b]);
       b_.loop(b_.scalar(layout_.tap_count), [&] {
         std::vector<Reg> rows;
-        for (int row = 0; row < spec_.rows && layout_.taps == Taps::lists; ++row)
+        for (int row = 0; row < rows_ && layout_.taps == Taps::lists; ++row)
           rows.push_back(b_.load_scalar({table, row * layout_.tap_count * pointer_bytes}));
         sum_over_depth(rows.empty() ? b_.scalar_op(Op::add, at[Spec::a], b_.load_scalar({table})) : at[Spec::a], rows,
                        weights);
@@ -72,7 +106,7 @@ class Generator {
     }
 
     std::vector<Epilogue::Slot> slots;
-    for (int row = 0; row < spec_.rows; ++row)
+    for (int row = 0; row < rows_; ++row)
       for (int vector = 0; vector < vectors_; ++vector)
         slots.push_back({sums_[row * vectors_ + vector], row, int64_t{vector} * lanes_, lanes_of(vector)});
     layout_.epilogue.emit(b_, streams, slots);
@@ -83,30 +117,35 @@ class Generator {
     for (size_t i = 0; i < addresses.size(); ++i) {
       const Stream& stream = layout_.epilogue.streams[i];
       if (stream.row_stride == 0 || stream.lane_stride != 1) continue;
-      const int64_t bytes = spec_.columns * stream.lane_bytes();
-      for (int row = 0; row < spec_.rows; ++row)
+      const int64_t bytes = columns_ * stream.lane_bytes();
+      for (int row = 0; row < rows_; ++row)
         for (int64_t offset = 0; offset < bytes; offset += cache_line)
           b_.prefetch({addresses[i], row * stream.row_bytes() + offset}, 1);
     }
   }
 
   void sum_over_depth(Reg a, const std::vector<Reg>& rows, Reg b) {
-    if (!has_depth_loop()) {
-      for (int k = 0; k < spec_.depth; ++k) multiply_add(a, rows, b, k);
-      return;
-    }
-    a = b_.variable(a), b = b_.variable(b);
-    b_.loop(b_.argument(Spec::depth_blocks), [&] {
+    const auto block = [&](int first) {
+      const int streams = spec_.prefetches_strip ? vectors_ : spec_.prefetched_lines;
+      const int64_t spacing = spec_.prefetches_strip ? steps_[Spec::b].vector : cache_line;
       for (int k = 0; k < Spec::unroll; ++k) {
-        multiply_add(a, rows, b, k);
-        for (int vector = k; vector < vectors_ && prefetch_; vector += Spec::unroll)
-          b_.prefetch({prefetch_, vector * layout_.b_vector_stride * float_bytes}, 2);
+        multiply_add(a, rows, b, first + k);
+        for (int i = k; i < streams; i += Spec::unroll) b_.prefetch({prefetch_, i * spacing}, 2);
       }
-      b_.advance(a, Spec::unroll * layout_.a_depth_stride * float_bytes);
-      b_.advance(b, Spec::unroll * layout_.b_depth_stride * float_bytes);
       if (prefetch_) b_.advance(prefetch_, b_.argument(Spec::prefetch_step));
-    });
-    for (int k = 0; k < spec_.depth % Spec::unroll; ++k) multiply_add(a, rows, b, k);
+    };
+    int done = 0;
+    if (has_depth_loop()) {
+      a = b_.variable(a), b = b_.variable(b);
+      b_.loop(b_.argument(Spec::depth_blocks), [&] {
+        block(0);
+        b_.advance(a, Spec::unroll * layout_.a_depth_stride * float_bytes);
+        b_.advance(b, Spec::unroll * layout_.b_depth_stride * float_bytes);
+      });
+    } else {
+      for (; done + Spec::unroll <= spec_.depth; done += Spec::unroll) block(done);
+    }
+    for (int k = 0; k < spec_.depth % Spec::unroll; ++k) multiply_add(a, rows, b, done + k);
   }
 
   /// One step of the depth. The shorter side of the tile waits in registers while the other goes by.
@@ -120,10 +159,10 @@ class Generator {
       return b_.load(f32, {b, (k * layout_.b_depth_stride + vector * layout_.b_vector_stride) * float_bytes},
                      layout_.b_padded ? lanes_ : lanes_of(vector));
     };
-    const bool holds_b = vectors_ <= spec_.rows;
+    const bool holds_b = vectors_ <= rows_;
     std::vector<Reg> held;
-    for (int i = 0; i < (holds_b ? vectors_ : spec_.rows); ++i) held.push_back(holds_b ? load_b(i) : load_a(i));
-    for (int i = 0; i < (holds_b ? spec_.rows : vectors_); ++i) {
+    for (int i = 0; i < (holds_b ? vectors_ : rows_); ++i) held.push_back(holds_b ? load_b(i) : load_a(i));
+    for (int i = 0; i < (holds_b ? rows_ : vectors_); ++i) {
       const Reg passing = holds_b ? load_a(i) : load_b(i);
       for (int j = 0; j < std::ssize(held); ++j) {
         const Reg sum = sums_[holds_b ? i * vectors_ + j : j * vectors_ + i];
@@ -135,7 +174,9 @@ class Generator {
   Builder& b_;
   const ProductLayout& layout_;
   const Spec& spec_;
-  const int lanes_, vectors_;
+  const int lanes_;
+  const std::vector<OperandSteps> steps_;
+  int rows_ = 0, columns_ = 0, vectors_ = 0;  ///< Of the tile at hand.
   std::vector<Reg> sums_;
   Reg prefetch_;
 };
@@ -156,9 +197,10 @@ KernelPointer tile_kernel(const ProductLayout& layout, const Spec& spec) {
   Key key;
   key << static_cast<int>(layout.taps) << layout.tap_count << layout.a_row_stride << layout.a_depth_stride
       << layout.b_depth_stride << layout.b_vector_stride << layout.b_tap_stride << layout.b_padded << layout.epilogue
-      << spec.rows << spec.columns << (spec.depth > Spec::most_fixed_depth ? ~(spec.depth % Spec::unroll) : spec.depth)
-      << spec.inner_is_columns << spec.prefetches_b;
-  return cached_kernel(text("tile_{}x{}", spec.rows, spec.columns), key,
+      << spec.rows << spec.has_short << spec.wide_columns << spec.narrow_columns
+      << (spec.depth > Spec::most_fixed_depth ? ~(spec.depth % Spec::unroll) : spec.depth) << spec.rows_first
+      << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams;
+  return cached_kernel(text("tile_{}x{}", spec.rows, std::max(spec.wide_columns, spec.narrow_columns)), key,
                        [&](Builder& builder) { Generator(builder, layout, spec).run(); });
 }
 

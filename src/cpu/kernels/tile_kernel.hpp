@@ -21,20 +21,35 @@ struct ProductLayout {
   Epilogue epilogue;
 };
 
+/// A kernel runs a grid of tiles, several times over. Tall rows of tiles come before those that are one row shorter,
+/// and wide tiles before a narrow one.
 struct TileKernelSpec {
   static constexpr int unroll = 4, most_fixed_depth = 16;
 
-  int rows, columns;
-  int64_t depth;  ///< Code depends only on its remainder, unless it is small.
-  bool inner_is_columns;
-  bool prefetches_b;
+  int rows = 0;
+  bool has_short = false;
+  int wide_columns = 0, narrow_columns = 0;  ///< 0 where there is no such tile.
+  int64_t depth = 0;                         ///< Code depends only on its remainder, unless it is small.
+  bool rows_first = false;
+  bool prefetches_strip = false;    ///< Whether the next strip of B is fetched during this one.
+  int prefetched_lines = 0;         ///< Otherwise, how many lines of some other memory, for each block of the depth.
+  bool prefetches_streams = false;  ///< Whether a tile asks for its epilogue's lines before it starts.
 
-  /// The kernel has two loops over tiles. The inner steps to the next tile along rows or columns. The outer moves each
-  /// address by its own argument. The addresses are those of A, B, the taps' table, and then the streams.
-  enum Argument { outer_count, inner_count, depth_blocks, prefetch_address, prefetch_step, first_address };
+  /// Each operand has an address and a step from one repeat to the next.
+  enum Argument {
+    repeats,
+    tall_tiles,
+    short_tiles,
+    wide_tiles,
+    narrow_tiles,
+    depth_blocks,
+    prefetch_address,
+    prefetch_step,
+    first_address
+  };
   enum Operand { a, b, table, first_stream };
   static int address(size_t operand) { return first_address + 2 * static_cast<int>(operand); }
-  static int outer_step(size_t operand) { return address(operand) + 1; }
+  static int repeat_step(size_t operand) { return address(operand) + 1; }
 };
 
 KernelPointer tile_kernel(const ProductLayout& layout, const TileKernelSpec& spec);

@@ -40,12 +40,10 @@ class WindowRoutine final : public TaskRoutine {
     spec_.tap_loops = looped_axes_.size();
 
     // Over the extents, in bytes. The source moves by the stride for each output.
-    steps_ = {source_.strides, replaced(Dims::filled(extents_.size(), 0), 2U, 1)};
+    steps_ = stream_steps(step);
+    steps_.insert(steps_.begin(),
+                  {in_bytes(source_.strides, f32), replaced(Dims::filled(extents_.size(), 0), 2U, float_bytes)});
     for (int axis = 0; axis <= last_; ++axis) steps_[Spec::source][axis + 2] *= geometry_.strides[axis];
-    for (Dims& steps : steps_)
-      for (int64_t& stride : steps) stride *= float_bytes;
-    for (const ops::Access& operand : stream_operands(step))
-      for (int64_t& stride : steps_.emplace_back(operand.strides)) stride *= size_of(operand.dtype);
 
     choose_segments();
     choose_prefetch();
@@ -95,6 +93,10 @@ class WindowRoutine final : public TaskRoutine {
  private:
   static constexpr int max_arguments = Spec::first_segment + 4 * most_unrolled_taps + 4 + 3 * graph::max_operands;
 
+  int64_t touched_bytes() const {
+    return distinct_bytes(source_, source_.shape) + element_count(extents_) * float_bytes;
+  }
+
   Range taps_of(int axis, int64_t output) const {
     const auto [first, end] = geometry_.taps_inside(axis, output, 0, source_.shape[axis + 2]);
     return {first, end};
@@ -136,9 +138,18 @@ class WindowRoutine final : public TaskRoutine {
     const int64_t taps = geometry_.kernel[last_] > most_unrolled_taps ? 1 : geometry_.kernel[last_];
     const int64_t pixels_a_vector = spec_.channel_lanes ? 1 : machine().lanes(),
                   vectors = ceil_div(width, pixels_a_vector);
+    // With few taps to reuse each load, memory sets the pace, and it is quicker in longer runs of channels.
+    const int64_t reuse = ceil_div(taps, spec_.stride) * std::max(spec_.group, 1);
+    const bool is_cached = touched_bytes() <= 2 * machine().l2_bytes;
+    if (spec_.channel_lanes && reuse <= 4)
+      spec_.block_vectors = static_cast<int>(
+          std::min<int64_t>(is_cached || taps > 4 ? 2 : 4, ceil_div(spec_.channels, machine().lanes())));
     const int64_t room =
         spec_.channel_lanes && spec_.group ? registers - 1 - std::min(taps, registers / 2 - 1) : registers / 2;
-    block_outputs_ = ceil_div(vectors, ceil_div(vectors, std::min(room, registers * 3 / 4))) * pixels_a_vector;
+    block_outputs_ =
+        ceil_div(vectors,
+                 ceil_div(vectors, std::max<int64_t>(std::min(room, registers * 3 / 4) / spec_.block_vectors, 1))) *
+        pixels_a_vector;
     blocks_ = ceil_div(width, block_outputs_);
     Spec::Segment segment;
     for (int64_t first = 0; first < width; first += block_outputs_) {
@@ -163,8 +174,11 @@ class WindowRoutine final : public TaskRoutine {
   void choose_prefetch() {
     const int64_t line_stride = last_ > 0 ? geometry_.strides[last_ - 1] : 1;
     if (!spec_.channel_lanes || spec_.pixel_stride != spec_.channels || spec_.stride > geometry_.kernel[last_] ||
-        line_stride > 4 || distinct_bytes(source_, source_.shape) < knob("WP", machine().l2_bytes))
+        line_stride > 4)
       return;
+    // Where loads set the pace, asking twice costs more than it gains unless the lines come from memory.
+    const bool has_time = element_count(geometry_.kernel) * spec_.group >= 15;
+    if (touched_bytes() < (has_time ? 2 * machine().l2_bytes : machine().l3_bytes / 6)) return;
     spec_.prefetched_pixels = spec_.stride * line_stride;
     for (int axis = 0; axis <= last_; ++axis) {
       const int64_t reach = (geometry_.kernel[axis] - 1) * geometry_.dilations[axis];

@@ -10,6 +10,8 @@ using expr::Op;
 using Spec = WindowKernelSpec;
 using Pointers = std::vector<Reg>;
 
+constexpr int64_t least_output_lookahead = 2048;
+
 class Generator {
  public:
   Generator(Builder& builder, const Spec& spec)
@@ -63,18 +65,18 @@ class Generator {
 
   void over_channels(const Spec::Segment& segment, Pointers pointers) {
     if (!spec_.channel_lanes) return block(segment, pointers, lanes_);
+    const int width = spec_.block_vectors * lanes_;
     const auto step = [&](size_t i) {
-      return bytes(lanes_ * (i < Spec::first_stream ? float_bytes : stream(i).lane_bytes()));
+      return bytes(width * (i < Spec::first_stream ? float_bytes : stream(i).lane_bytes()));
     };
     const Stream& output = spec_.epilogue.streams.back();
     const bool prefetches_output = ahead_ && output.row_stride == spec_.channels;
-    const Reg next_output =
-        prefetches_output
-            ? b_.variable(b_.offset(pointers.back(), std::max(segment.outputs * output.row_bytes(), knob("OD", 2048))))
-            : Reg{};
+    const Reg next_output = prefetches_output
+                                ? b_.variable(b_.offset(pointers.back(), std::max(segment.outputs * output.row_bytes(),
+                                                                                  least_output_lookahead)))
+                                : Reg{};
     const auto prefetch = [&](Reg pointer, int64_t bytes) {
-      for (int64_t offset = 0; pointer && offset < bytes; offset += cache_line)
-        b_.prefetch({pointer, offset}, knob("WL", 2));
+      for (int64_t offset = 0; pointer && offset < bytes; offset += cache_line) b_.prefetch({pointer, offset}, 2);
       if (pointer) b_.advance(pointer, bytes);
     };
     const auto visit = [&](const Pointers& at, int channels) {
@@ -82,23 +84,26 @@ class Generator {
       prefetch(next_output, segment.outputs * channels * size_of(output.dtype));
       block(segment, at, channels);
     };
-    if (spec_.channels >= lanes_)
-      pointers =
-          walk(b_.scalar(spec_.channels / lanes_), pointers, step, [&](const Pointers& at) { visit(at, lanes_); });
-    if (spec_.channels % lanes_) visit(pointers, static_cast<int>(spec_.channels % lanes_));
+    if (spec_.channels >= width)
+      pointers = walk(b_.scalar(spec_.channels / width), pointers, step, [&](const Pointers& at) { visit(at, width); });
+    if (spec_.channels % width) visit(pointers, static_cast<int>(spec_.channels % width));
   }
 
   void block(const Spec::Segment& segment, const Pointers& pointers, int channels) {
     const int64_t pixels_a_vector = spec_.channel_lanes ? 1 : lanes_;
     std::vector<Epilogue::Slot> slots;
-    for (int64_t pixel = 0; pixel < segment.outputs; pixel += pixels_a_vector) {
-      const auto pixels = static_cast<int>(std::min(pixels_a_vector, segment.outputs - pixel));
-      slots.push_back(spec_.channel_lanes ? Epilogue::Slot{accumulator_.start(), pixel, 0, channels}
-                                          : Epilogue::Slot{accumulator_.start(), 0, pixel, pixels});
-    }
+    for (int channel = 0; channel < channels; channel += lanes_)
+      for (int64_t pixel = 0; pixel < segment.outputs; pixel += pixels_a_vector) {
+        const auto lanes = static_cast<int>(
+            std::min<int64_t>(lanes_, spec_.channel_lanes ? channels - channel : segment.outputs - pixel));
+        slots.push_back(
+            {accumulator_.start(), spec_.channel_lanes ? pixel : 0, spec_.channel_lanes ? channel : pixel, lanes});
+      }
     tap_loop(0, {pointers[Spec::source], pointers[Spec::weights]}, [&](const Pointers& at) {
       if (!spec_.channel_lanes) return taps_over_pixels(segment, slots, at);
-      for (int member = 0; member < std::max(spec_.group, 1); ++member) taps_over_channels(segment, slots, at, member);
+      for (int member = 0; member < std::max(spec_.group, 1); ++member)
+        for (size_t first = 0; first < slots.size(); first += segment.outputs)
+          taps_over_channels(segment, std::span(slots).subspan(first, segment.outputs), at, member);
     });
     spec_.epilogue.emit(b_, std::span(pointers).subspan(Spec::first_stream), slots);
   }
@@ -128,12 +133,13 @@ class Generator {
   }
 
   /// A few taps' weights wait in registers while each input is loaded once and serves every output that it reaches.
-  void taps_over_channels(const Spec::Segment& segment, const std::vector<Epilogue::Slot>& slots, const Pointers& at,
+  void taps_over_channels(const Spec::Segment& segment, std::span<const Epilogue::Slot> slots, const Pointers& at,
                           int member) {
     const int64_t taps = std::ssize(segment.inside),
-                  room = std::max<int64_t>(machine().vector_registers - std::ssize(slots) - 1, 1);
+                  room = std::max<int64_t>(machine().vector_registers - std::ssize(slots) * spec_.block_vectors - 1, 1);
     const int64_t batch = spec_.group ? ceil_div(taps, ceil_div(taps, room)) : taps;
     const int channels = slots[0].lanes;
+    const int64_t offset = slots[0].first_lane * float_bytes;
     std::vector<int> same_member(lanes_);
     for (int lane = 0; lane < lanes_ && spec_.group; ++lane)
       same_member[lane] = lane / spec_.group * spec_.group + member;
@@ -141,13 +147,13 @@ class Generator {
     for (int64_t first = 0; first < taps; first += batch) {
       std::map<int64_t, std::vector<std::pair<Reg, Reg>>> uses;
       for (int64_t tap = first; tap < std::min(first + batch, taps); ++tap) {
-        const Reg weight = spec_.group ? b_.load(f32, weights_at(at, tap, member), channels) : Reg{};
+        const Reg weight = spec_.group ? b_.load(f32, weights_at(at, tap, member) + offset, channels) : Reg{};
         for (int64_t output = segment.inside[tap].first; output < segment.inside[tap].end; ++output)
           uses[output * spec_.stride + tap * spec_.dilation].emplace_back(slots[output].value, weight);
       }
       for (const auto& [index, users] : uses) {
-        Reg x = spec_.group == lanes_ ? b_.broadcast(f32, source_at(at, index) + member * float_bytes)
-                                      : b_.load(f32, source_at(at, index), channels);
+        Reg x = spec_.group == lanes_ ? b_.broadcast(f32, source_at(at, index) + (offset + member * float_bytes))
+                                      : b_.load(f32, source_at(at, index) + offset, channels);
         if (spec_.group > 1 && spec_.group < lanes_) x = b_.shuffle(x, same_member);
         for (const auto& [state, weight] : users) take(state, x, weight);
       }
@@ -187,8 +193,8 @@ class Generator {
 
 KernelPointer window_kernel(const Spec& spec) {
   Key key;
-  key << spec.channel_lanes << static_cast<int>(spec.reducer) << spec.group << spec.channels << spec.stride
-      << spec.dilation << spec.pixel_stride << spec.tap_loops << spec.prefetched_pixels << spec.epilogue
+  key << spec.channel_lanes << static_cast<int>(spec.reducer) << spec.group << spec.channels << spec.block_vectors
+      << spec.stride << spec.dilation << spec.pixel_stride << spec.tap_loops << spec.prefetched_pixels << spec.epilogue
       << std::ssize(spec.segments);
   for (const Spec::Segment& segment : spec.segments) {
     key << segment.outputs;

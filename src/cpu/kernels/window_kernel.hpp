@@ -24,6 +24,7 @@ struct WindowKernelSpec {
   expr::Reducer reducer = expr::Reducer::sum;
   int group = 0;  ///< Channels in a group; 0 for pooling, which has no weights.
   int64_t channels = 0;
+  int block_vectors = 1;  ///< Of channels.
   int64_t stride = 1, dilation = 1;
   int64_t pixel_stride = 0;  ///< Of the source, in floats.
   int tap_loops = 0;

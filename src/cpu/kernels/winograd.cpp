@@ -111,7 +111,7 @@ KernelPointer output_kernel(const OutputKernelSpec& spec, const Epilogue& epilog
     };
     b.loop(b.argument(Spec::vectors), [&] { vector(lanes); });
     if (spec.tail) b.when(b.argument(Spec::has_tail), [&] { vector(spec.tail); });
-    b.store(f32, {b.argument(Spec::verdict)}, verdict, lanes);
+    b.store(f32, {b.argument(Spec::verdict)}, Accumulator(b, expr::Reducer::sum, f32).across_lanes(verdict, lanes), 1);
   });
 }
 
@@ -130,7 +130,7 @@ class Winograd final : public TaskRoutine {
         lanes_(machine().lanes()),
         grid_{step.extents[0], ceil_div(step.extents[2], tile_), ceil_div(step.extents[3], tile_)},
         tiling_(Tiling::choose(element_count(grid_), step.extents[1])),
-        streams_(stream_operands(step)),
+        stream_steps_(stream_steps(step)),
         epilogue_(Epilogue::of(step, 3, 1)) {
     choose_tasks(threads);
     const int64_t most_tiles = ceil_div(tiling_.row_tiles(), row_parts_) * tiling_.tile_rows;
@@ -151,7 +151,7 @@ class Winograd final : public TaskRoutine {
                         .b_vector_stride = points_ * channels_ * lanes_,
                         .b_padded = true,
                         .epilogue = Epilogue::plain({f32, product_pitch_, 1})},
-                       whole_vectors, channels_, Product::Order::streaming);
+                       whole_vectors, channels_, {Product::Order::streaming});
     input_kernel_ = input_kernel(tile_, channels_, input_point_bytes_);
     for (const bool last_row : {false, true})
       for (const bool last_column : {false, true})
@@ -169,14 +169,13 @@ class Winograd final : public TaskRoutine {
                   strip_step = points_ * point_step * tiling_.tile_vectors;
     for (int64_t strip = column_tiles.first; strip < column_tiles.end; strip += strips_) {
       const Range strips{strip, std::min(strip + strips_, column_tiles.end)};
-      for (int point = 0; point < points_; ++point) {
-        const Pointer weights = operands[2] + strip * strip_step + point * point_step;
-        const int64_t next_strip = strips.end < column_tiles.end ? strips.end : column_tiles.first;
-        product_.run(
-            {scratch + inputs_at_ + point * input_point_bytes_, weights, 0,
-             scratch + products_at_ + point * product_point_bytes_},
-            {row_tiles, strips, point + 1 < points_ ? weights + point_step : operands[2] + next_strip * strip_step});
-      }
+      // Each point fetches the next one's weights, and the last those of the next strips.
+      const Product::Addresses steps = {input_point_bytes_, point_step, 0, product_point_bytes_};
+      Product::Addresses at = {scratch + inputs_at_, operands[2] + strip * strip_step, 0, scratch + products_at_};
+      product_.run(at, {row_tiles, strips, at[TileKernelSpec::b] + point_step, points_ - 1, &steps});
+      for (size_t i = 0; i <= TileKernelSpec::first_stream; ++i) at[i] += (points_ - 1) * steps[i];
+      product_.run(at, {row_tiles, strips,
+                        operands[2] + (strips.end < column_tiles.end ? strips.end : column_tiles.first) * strip_step});
       transform_outputs(tiles, tiling_.columns_of(strips), operands, scratch);
     }
   }
@@ -236,23 +235,22 @@ class Winograd final : public TaskRoutine {
 
   void transform_outputs(Range tiles, Range columns, const Pointer* operands, Pointer scratch) const {
     using Spec = OutputKernelSpec;
-    float verdict[64];
+    float verdict = 0;
     int64_t arguments[Spec::first_stream + 2 * Product::max_operands] = {
-        columns.size() / lanes_, columns.size() % lanes_, 0, reinterpret_cast<Pointer>(verdict), scratch + direct_at_};
+        columns.size() / lanes_, columns.size() % lanes_, 0, reinterpret_cast<Pointer>(&verdict), scratch + direct_at_};
     Dims index = index_at(tiles.first, grid_);
     for (int64_t tile = 0; tile < tiles.size(); ++tile, next_index(index, grid_)) {
       arguments[Spec::products] = scratch + products_at_ + tile * product_pitch_ * float_bytes;
-      for (size_t i = 0; i < streams_.size(); ++i) {
-        const ops::Access& stream = streams_[i];
-        arguments[Spec::first_stream + 2 * i] =
-            operands[first_stream(step_) + i] +
-            offset_of({index[0], columns.first, index[1] * tile_, index[2] * tile_}, stream.strides) *
-                size_of(stream.dtype);
-        arguments[Spec::first_stream + 2 * i + 1] = stream.strides[2] * size_of(stream.dtype);
+      for (size_t i = 0; i < stream_steps_.size(); ++i) {
+        const Dims& steps = stream_steps_[i];
+        arguments[Spec::first_stream + 2 * i] = operands[first_stream(step_) + i] + index[0] * steps[0] +
+                                                columns.first * steps[1] +
+                                                (index[1] * steps[2] + index[2] * steps[3]) * tile_;
+        arguments[Spec::first_stream + 2 * i + 1] = steps[2];
       }
       const bool last_row = index[1] + 1 == grid_[1], last_column = index[2] + 1 == grid_[2];
       (*output_kernels_[last_row][last_column])(arguments);
-      if (std::any_of(verdict, verdict + lanes_, [](float lane) { return std::isnan(lane); })) [[unlikely]] {
+      if (std::isnan(verdict)) [[unlikely]] {
         sum_directly(index, columns, operands, scratch);
         (*finisher(last_row, last_column, true))(arguments);
       }
@@ -273,7 +271,7 @@ class Winograd final : public TaskRoutine {
                                .b_tap_stride = channels_ * lanes_,
                                .b_padded = true,
                                .epilogue = Epilogue::plain({f32, product_pitch_, 1})};
-    Product(layout, Tiling::choose(tile_ * tile_, columns.size(), true), channels_, Product::Order::columns_first)
+    Product(layout, Tiling::choose(tile_ * tile_, columns.size(), true), channels_, {})
         .run({0, operands[1] + columns.first * 9 * channels_ * float_bytes, reinterpret_cast<Pointer>(taps),
               scratch + direct_at_});
   }
@@ -285,7 +283,7 @@ class Winograd final : public TaskRoutine {
   const int64_t channels_, lanes_;
   const Dims grid_;  ///< Of tiles: images, rows and columns.
   const Tiling tiling_;
-  const std::vector<ops::Access> streams_;
+  const std::vector<Dims> stream_steps_;
   const Epilogue epilogue_;
   int64_t row_parts_ = 1, column_parts_ = 1, strips_ = 1;
   int64_t input_pitch_ = 0, product_pitch_ = 0, input_point_bytes_ = 0, product_point_bytes_ = 0;
