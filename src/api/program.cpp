@@ -34,6 +34,12 @@ struct Extent {
   bool overlaps(const Extent& other) const { return std::max(first, other.first) < std::min(end, other.end); }
 };
 
+/// Small tensors are all alike in this, so that moving one doesn't cost a plan.
+bool starts_a_line(const View& view) {
+  const Extent extent(view);
+  return extent.end - extent.first > (1 << 20) && reinterpret_cast<uintptr_t>(view.data) % cache_line == 0;
+}
+
 /// Ordered by how much care they need.
 enum class Aliasing : uint8_t { none, same_elements, any };
 
@@ -131,7 +137,7 @@ class Program::Impl {
     Aliasing aliasing = Aliasing::none;
     if (given) {
       require(given->size() == outputs.size(), "given {} outputs, expected {}", given->size(), outputs.size());
-      for (const View& view : *given) add_to_key(key, view);
+      for (const View& view : *given) add_to_key(key << starts_a_line(view), view);
       key << static_cast<int64_t>(aliasing = aliasing_of(views, *given));
     }
     return plans_.get(key, [&] { return make_plan(views, given, aliasing, threads); });
@@ -208,8 +214,11 @@ class Program::Impl {
     ops::Schedule schedule = lowerer_.lower(views, [&](ops::Schedule& schedule, int port, const ops::TensorType& type) {
       if (given) check_output(port, (*given)[port], type.shape);
       const View& layout = layouts[port] = given ? (*given)[port] : allocated_layout(views, type);
-      const ops::Access output = schedule.add_buffer({.kind = ops::Buffer::Kind::output, .port = port}, type.dtype,
-                                                     broadcast_strides(type.shape, layout.strides, type.shape));
+      const ops::Access output =
+          schedule.add_buffer({.kind = ops::Buffer::Kind::output,
+                               .port = port,
+                               .is_aligned = !given || (aliasing == Aliasing::none && starts_a_line(layout))},
+                              type.dtype, broadcast_strides(type.shape, layout.strides, type.shape));
       if (!staged) return output;
       const ops::Access stage = schedule.temporary(type.dtype, type.shape, memory_order(type.shape, layout.strides));
       last_copies.emplace_back(ops::Field::load(stage, type.shape), output);

@@ -119,9 +119,32 @@ void legalize_convolution(ops::Schedule& schedule, Step& step) {
   if (!lists_taps(step) && needs_padding(geometry, x.shape, step.extents)) pad_source(schedule, step, geometry, 0);
 }
 
+/// Writing past the caches saves reading each line first. It pays where the output would be evicted before its use,
+/// which is likelier for the program's own outputs than for what its next step reads.
+bool may_bypass_cache(const ops::Schedule& schedule, const Step& step) {
+  if (step.outputs.empty()) return false;
+  const Access& output = step.outputs[0];
+  const ops::Buffer& buffer = schedule.buffers[output.buffer];
+  const int64_t written = distinct_bytes(output, step.extents);
+  int64_t bytes = written;
+  for (const Source& source : step.sources) bytes += distinct_bytes(source, source.shape);
+  for (const Access& input : step.inputs) bytes += distinct_bytes(input, step.extents);
+  const int64_t limit = buffer.kind == ops::Buffer::Kind::output ? machine().l3_bytes / 4 : machine().l3_bytes / 2;
+  return bytes > limit && written > limit / 4 && output.dtype == f32 && buffer.is_aligned &&
+         buffer.kind != ops::Buffer::Kind::constant && output.offset * float_bytes % cache_line == 0 &&
+         is_dense(step.extents, output.strides);
+}
+
 }  // namespace
 
 void Legalizer::add(ops::Schedule& schedule, Step step) const {
+  const size_t first = schedule.steps.size();
+  add_legal_steps(schedule, std::move(step));
+  for (Step& added : std::span(schedule.steps).subspan(first))
+    added.may_bypass_cache = may_bypass_cache(schedule, added);
+}
+
+void Legalizer::add_legal_steps(ops::Schedule& schedule, Step step) const {
   if (step.as<ops::Loops>()) return add_loops(schedule, std::move(step));
   if (step.as<ops::Attention>()) {
     for (Source& source : std::span(step.sources).first(3))

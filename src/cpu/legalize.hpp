@@ -18,6 +18,7 @@ class Legalizer {
     size_t bytes() const { return tensor.size() * size_of(tensor.dtype()); }
   };
 
+  void add_legal_steps(ops::Schedule& schedule, ops::Step step) const;
   void use_winograd_if_quicker(ops::Schedule& schedule, ops::Step& step) const;
 
   const graph::Target& target_;

@@ -16,7 +16,8 @@ struct Buffer {
   int port = 0;       ///< Of an input or output.
   Tensor tensor;      ///< Of a constant.
   bool packed = false;
-  bool is_kept = false;  ///< A temporary that steps added after fusion will read.
+  bool is_aligned = true;  ///< Whether it starts on a cache line, and shares no memory with an input.
+  bool is_kept = false;    ///< A temporary that steps added after fusion will read.
   /// Whether a nest with an epilogue writes it and only one formula reads it, so that the formula could run for free.
   bool awaits_epilogue = false;
 };

@@ -85,9 +85,9 @@ bool same_work(const Step& a, const Step& b) {
   const auto same_source = [&](const Source& x, const Source& y) {
     return same_layout(x, y) && x.shape == y.shape && x.packed == y.packed;
   };
-  return a.extents == b.extents && a.nest == b.nest && std::ranges::equal(a.sources, b.sources, same_source) &&
-         a.formula == b.formula && std::ranges::equal(a.inputs, b.inputs, same_layout) &&
-         std::ranges::equal(a.outputs, b.outputs, same_layout);
+  return a.extents == b.extents && a.nest == b.nest && a.may_bypass_cache == b.may_bypass_cache &&
+         std::ranges::equal(a.sources, b.sources, same_source) && a.formula == b.formula &&
+         std::ranges::equal(a.inputs, b.inputs, same_layout) && std::ranges::equal(a.outputs, b.outputs, same_layout);
 }
 
 }  // namespace kiln::ops

@@ -106,6 +106,9 @@ struct Step {
   std::vector<Access> inputs, outputs;  ///< Their strides go with the extents.
   std::vector<int> nodes;               ///< The graph's nodes that it computes, the main one first.
 
+  /// Set by the target: the first output lies in whole cache lines, and won't be read again while it could stay cached.
+  bool may_bypass_cache = false;
+
   template <class Nest>
   const Nest* as() const {
     return std::get_if<Nest>(&nest);

@@ -21,7 +21,8 @@ TEST(Tiles, InnerLoopsNeverSpill) {
     for (const int64_t rows : {1, 2, 3, 4, 5, 6, 8, 12, 48})
       for (const int64_t columns : {5, 8, 16, 24, 32, 64, 96}) {
         const Tiling tiling = Tiling::choose(rows, columns, taps == Taps::lists);
-        const ProductLayout layout{taps, taps == Taps::none ? 1 : 9, 256, 1, 8, 9 * 2048, 2048, true, epilogue};
+        const ProductLayout layout{taps, taps == Taps::none ? 1 : 9,  256,  1,       8, 9 * 2048,
+                                   2048, taps == Taps::lists ? 9 : 0, true, epilogue};
         const auto width = static_cast<int>(std::min(columns, tiling.tile_columns()));
         const Kernel::HotLoop loop =
             tile_kernel(layout,

@@ -105,6 +105,7 @@ Problem convolution_problem(const ops::Step& step) {
     if (problem.tap_offsets.size() > 1) layout.taps = Taps::offsets;
   }
   layout.tap_count = element_count(kernel);
+  if (layout.taps == Taps::lists) layout.list_length = layout.tap_count;
   use_panels(problem);
   problem.strides = {pixel_steps};
   problem.group_steps = {x.shape[1] / groups * x.strides[1] * float_bytes,
@@ -145,7 +146,7 @@ class Contraction final : public TaskRoutine {
       list_at_ = reserve_scratch(most_rows() * problem_.layout.tap_count * int64_t{sizeof(Pointer)});
       zeros_at_ = reserve_scratch(step.sources[0].shape[1] * float_bytes);
     }
-    works_in_place = true;
+    works_in_place = !step.may_bypass_cache;
   }
 
   void run_task(int64_t task, const Pointer* operands, Pointer scratch) const override {
@@ -196,9 +197,8 @@ class Contraction final : public TaskRoutine {
 
   std::string plan() const override {
     constexpr std::string_view orders[] = {"rows first", "columns first", "streaming"};
-    return text("{}, blocks {}x{}x{}, {}{}", tiling_.name(), most_rows(), most_columns(),
-                block_depth_ * problem_.layout.tap_count, orders[static_cast<int>(order_)],
-                lists_ ? ", listed taps" : "");
+    return text("{}, blocks {}x{}x{}, {}{}", tiling_.name(), most_rows(), most_columns(), block_depth_ * block_taps_,
+                orders[static_cast<int>(order_)], lists_ ? ", listed taps" : "");
   }
 
  private:
@@ -207,6 +207,10 @@ class Contraction final : public TaskRoutine {
   }
   int64_t most_columns() const { return ceil_div(tiling_.column_tiles(), column_parts_) * tiling_.tile_columns(); }
 
+  /// How far each block is from the last. One of the two is 0.
+  int64_t taps_a_block() const { return block_taps_ < problem_.layout.tap_count ? block_taps_ : 0; }
+  int64_t depth_a_block() const { return taps_a_block() ? 0 : block_depth_; }
+
   /// The blocks fix the order of the sums, so they depend on the problem alone.
   void choose_depth_blocks() {
     // A large B that is not packed is read a few whole rows at a time, which the hardware can prefetch.
@@ -214,6 +218,14 @@ class Contraction final : public TaskRoutine {
                          problem_.depth * std::abs(problem_.layout.b_depth_stride) * float_bytes > machine().l1_bytes;
     const int64_t most_terms = is_wide ? TileKernelSpec::most_fixed_depth : machine().l2_bytes / 448;
     const int64_t blocks = ceil_div(problem_.depth * problem_.layout.tap_count, most_terms);
+    block_taps_ = problem_.layout.tap_count;
+    if (problem_.depth <= most_terms && block_taps_ > 1) {
+      // Whole taps keep each block's weights contiguous.
+      block_depth_ = problem_.depth;
+      block_taps_ = ceil_div(block_taps_, blocks);
+      depth_blocks_ = ceil_div(problem_.layout.tap_count, block_taps_);
+      return;
+    }
     block_depth_ = std::min(problem_.depth, round_up(ceil_div(problem_.depth, blocks), blocks > 1 ? 16 : 1));
     depth_blocks_ = ceil_div(problem_.depth, block_depth_);
   }
@@ -241,7 +253,7 @@ class Contraction final : public TaskRoutine {
          (lists_ ? 2 * problem_.layout.tap_count : 0)) *
         float_bytes;
     const int64_t most_block_rows =
-        std::clamp<int64_t>(cpu.l2_bytes / row_bytes, 48, order_ == Product::Order::rows_first ? 1024 : 192);
+        std::clamp<int64_t>(cpu.l2_bytes * 5 / 8 / row_bytes, 48, order_ == Product::Order::rows_first ? 1024 : 192);
     row_parts_ = std::min(tiling_.row_tiles(), ceil_div(problem_.rows, most_block_rows));
     if (depth_blocks_ > 1) column_parts_ = std::min(tiling_.column_tiles(), ceil_div(problem_.columns, 768));
 
@@ -266,27 +278,35 @@ class Contraction final : public TaskRoutine {
   /// Where B stays in the cache, it is A that has to be fetched ahead.
   Product::Options options() const {
     const bool fetches_a = order_ == Product::Order::rows_first && problem_.layout.taps == Taps::none &&
-                           problem_.layout.a_row_stride == problem_.depth && knob("FA", 1);
+                           problem_.layout.a_row_stride == problem_.depth;
     return {order_, repeats_, fetches_a ? problem_.rows * problem_.depth * float_bytes : 0};
   }
 
   void make_products() {
     if (depth_blocks_ == 1) {
-      whole_ = Product(problem_.layout, tiling_, problem_.depth, options());
+      // Tiles of whole rows write memory in order.
+      ProductLayout layout = problem_.layout;
+      const Stream& output = layout.epilogue.streams.back();
+      layout.epilogue.bypasses_cache = step_.may_bypass_cache && repeats_ && tiling_.column_tiles() == 1 &&
+                                       output.lane_stride == 1 && output.row_stride == problem_.columns &&
+                                       problem_.columns % machine().lanes() == 0 && problem_.outer_extents.back() >= 64;
+      whole_ = Product(layout, tiling_, problem_.depth, options());
       return;
     }
     // Sums wait in scratch between blocks. Each block starts from zero, which keeps long sums accurate.
     const Stream sums{f32, round_up(most_columns(), 64) + 16, 1};
     sums_at_ = reserve_scratch(most_rows() * sums.row_bytes());
-    const auto product = [&](const Epilogue& epilogue, int64_t depth) {
+    const auto product = [&](const Epilogue& epilogue, int64_t index) {
       ProductLayout layout = problem_.layout;
+      layout.tap_count = std::min(block_taps_, layout.tap_count - index * taps_a_block());
+      const int64_t depth = std::min(block_depth_, problem_.depth - index * depth_a_block());
       layout.epilogue = epilogue;
       return Product(layout, tiling_, depth, {order_});
     };
 
-    first_ = product(Epilogue::plain(sums), block_depth_);
-    if (depth_blocks_ > 2) middle_ = product(continuing(Epilogue::plain(sums), sums), block_depth_);
-    last_ = product(continuing(problem_.layout.epilogue, sums), problem_.depth - (depth_blocks_ - 1) * block_depth_);
+    first_ = product(Epilogue::plain(sums), 0);
+    if (depth_blocks_ > 2) middle_ = product(continuing(Epilogue::plain(sums), sums), 1);
+    last_ = product(continuing(problem_.layout.epilogue, sums), depth_blocks_ - 1);
   }
 
   void run_in_depth_blocks(const Product::Addresses& start, Product::Block block, Pointer sums) const {
@@ -294,13 +314,16 @@ class Contraction final : public TaskRoutine {
     at[Operand::first_stream] = at[Operand::first_stream + 1] = sums;
     for (int64_t index = 0; index < depth_blocks_; ++index) {
       const bool is_last = index + 1 == depth_blocks_;
-      const Pointer next_b = at[Operand::b] + block_depth_ * problem_.layout.b_depth_stride * float_bytes;
+      const Pointer next_b = at[Operand::b] + (depth_a_block() * problem_.layout.b_depth_stride +
+                                               taps_a_block() * problem_.layout.b_tap_stride) *
+                                                  float_bytes;
       block.prefetch = is_last ? start[Operand::b] + block.column_tiles.size() * tiling_.tile_vectors *
                                                          problem_.layout.b_vector_stride * float_bytes
                                : next_b;
       if (is_last) std::copy(&start[Operand::first_stream], &start[steps_.size()], &at[Operand::first_stream + 1]);
       (index == 0 ? first_ : is_last ? last_ : middle_).run(at, block);
-      at[Operand::a] += block_depth_ * problem_.layout.a_depth_stride * float_bytes;
+      at[Operand::a] += depth_a_block() * problem_.layout.a_depth_stride * float_bytes;
+      at[Operand::table] += taps_a_block() * int64_t{sizeof(Pointer)};
       at[Operand::b] = next_b;
     }
   }
@@ -313,7 +336,7 @@ class Contraction final : public TaskRoutine {
   const std::vector<OperandSteps> steps_ = operand_steps(problem_.layout);
   Product::Order order_ = Product::Order::columns_first;
   Product whole_, first_, middle_, last_;
-  int64_t block_depth_ = 0, depth_blocks_ = 1;
+  int64_t block_depth_ = 0, block_taps_ = 1, depth_blocks_ = 1;
   int64_t outer_parts_ = 1, group_parts_ = 1, row_parts_ = 1, column_parts_ = 1;
   bool repeats_ = false;  ///< Whether one call does many tiny products.
   bool columns_outside_ = false;

@@ -32,7 +32,8 @@ Reg load(Builder& builder, const Place& place) {
   return builder.load_strided(place.dtype, place.address, lane_stride_of(builder, place), place.lanes);
 }
 
-void store(Builder& builder, const Place& place, Reg value) {
+void store(Builder& builder, const Place& place, Reg value, bool past_caches) {
+  if (past_caches && place.lanes == machine().lanes()) return builder.store_streaming(place.address, value);
   if (place.lane_stride == 0) return builder.store(place.dtype, place.address, value, 1);
   if (is_contiguous(place)) return builder.store(place.dtype, place.address, value, place.lanes);
   builder.store_strided(place.dtype, place.address, lane_stride_of(builder, place), value, place.lanes);
@@ -81,6 +82,12 @@ Reg Accumulator::combined(Reg state, Reg x) const {
 
 void Accumulator::add(Reg variable, Reg x) const {
   const expr::Node& last = formula_.nodes[formula_.results[0]];
+  if (last.op == Op::select && last.type == f32) {
+    // An extreme that keeps NaNs. A true boolean has a NaN's bits, and setting them is cheaper than selecting.
+    const Reg is_nan = builder_.op(Op::not_equal, boolean, x, x);
+    builder_.update(variable, formula_.nodes[last.args[2]].op, x, variable);
+    return builder_.update(variable, Op::bit_or, variable, builder_.op(Op::bitcast, f32, is_nan));
+  }
   NodeValues values(formula_.nodes.size());
   values[0] = variable, values[1] = x;
   for (int i = 0; i < last.arity(); ++i) emit_node(builder_, formula_, last.args[i], {&values, 1}, {});
@@ -138,7 +145,7 @@ void Epilogue::emit(Builder& builder, std::span<const Reg> addresses, std::span<
       return operand == 0 ? some[slot].value : load(builder, place(operand - 1, slot));
     });
     for (int slot = 0; slot < std::ssize(some); ++slot)
-      store(builder, place(streams.size() - 1, slot), values[slot][formula.results[0]]);
+      store(builder, place(streams.size() - 1, slot), values[slot][formula.results[0]], bypasses_cache);
   }
 }
 
@@ -154,7 +161,7 @@ Key& operator<<(Key& key, const expr::Formula& formula) {
 }
 
 Key& operator<<(Key& key, const Epilogue& epilogue) {
-  key << epilogue.formula << std::ssize(epilogue.streams);
+  key << epilogue.formula << epilogue.bypasses_cache << std::ssize(epilogue.streams);
   for (const Stream& stream : epilogue.streams)
     key << static_cast<int64_t>(stream.dtype) << stream.row_stride << stream.lane_stride;
   return key;

@@ -26,7 +26,7 @@ struct Place {
   Reg lane_stride_bytes;    ///< Stands in for it where only the running kernel knows it.
 };
 Reg load(Builder& builder, const Place& place);
-void store(Builder& builder, const Place& place, Reg value);
+void store(Builder& builder, const Place& place, Reg value, bool past_caches = false);
 
 /// `value` on the lanes from `first` up to `end`, and `otherwise` on the rest.
 Reg keep_lanes(Builder& builder, DType type, Reg value, int first, int end, Reg otherwise);
@@ -69,6 +69,8 @@ struct Stream {
 struct Epilogue {
   expr::Formula formula;
   std::vector<Stream> streams;
+
+  bool bypasses_cache = false;  ///< Whether whole vectors of the output, which are aligned, go straight to memory.
 
   /// Stores the nest's result as it is.
   static Epilogue plain(const Stream& output);

@@ -25,18 +25,6 @@ int transposed_axis(const ops::Step& step) {
   return -1;
 }
 
-/// Writing past the caches saves reading each line first. It pays where the output would be evicted before its use.
-bool should_bypass_cache(const ops::Step& step, const std::vector<ops::Access>& operands) {
-  const ops::Access& output = step.outputs[0];
-  const int swept = step.extents.size() - 1;
-  int64_t bytes = 0;
-  for (const ops::Access& operand : operands) bytes += distinct_bytes(operand, step.extents);
-  bool whole_lines = output.dtype == f32 && step.formula.width() == float_bytes && output.strides[swept] == 1;
-  for (int axis = 0; axis < swept; ++axis)
-    whole_lines &= output.strides[axis] != 0 && output.strides[axis] * float_bytes % cache_line == 0;
-  return whole_lines && bytes > knob("NT", machine().l3_bytes * 7 / 16);
-}
-
 }  // namespace
 
 LoopsRoutine::LoopsRoutine(ops::Step step, int threads) {
@@ -61,7 +49,7 @@ LoopsRoutine::LoopsRoutine(ops::Step step, int threads) {
   }
   if (arguments_.size() > max_arguments) unsupported("a reduction has too many separate axes and operands");
   choose_tasks(step, threads);
-  works_in_place = true;
+  works_in_place = !spec_.bypasses_cache;
 }
 
 int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Access>& operands) {
@@ -111,6 +99,13 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
       step.reduced() && step.formula.cost() > 4 && stash_vectors * machine().vector_bytes <= machine().l2_bytes;
   if (spec_.may_stash) reserve_scratch(stash_vectors * machine().vector_bytes);
 
+  // Each call ends with a fence, so it has to write a good deal.
+  spec_.bypasses_cache = step.may_bypass_cache && lanes == machine().lanes() && step.outputs[0].strides[swept] == 1 &&
+                         spec_.unroll > 1 && (swept == 0 || columns_ * float_bytes % cache_line == 0) &&
+                         rows_ * std::max(columns_, row_length) >= 4096;
+  // Cheap work on data from memory is left to the hardware's prefetcher, which keeps more lines in flight.
+  for (Spec::Operand& operand : spec_.operands)
+    operand.is_large &= !(spec_.bypasses_cache && (step.reduced() || step.formula.cost() <= 12));
   transposes_ = transposed >= 0;
   // Rows that are only read are best taken from far apart: the hardware prefetches several streams faster than one.
   spreads_groups_ = groups_rows && !spec_.operands[step.inputs.size()].varies_in_row;
@@ -124,11 +119,6 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
     if (last.row_group > 0) last_rows_kernel_ = loops_kernel(last);
   }
   kernel_ = loops_kernel(spec_);
-  if (should_bypass_cache(step, operands)) {
-    Spec bypassing = spec_;
-    bypassing.bypasses_cache = true;
-    bypassing_kernel_ = loops_kernel(bypassing);
-  }
   return row_axis;
 }
 
@@ -173,9 +163,6 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
   arguments[Spec::stash] = scratch;
 
   const int64_t groups = spec_.row_group == 1 ? rows.size() : rows.size() / spec_.row_group;
-  const size_t output = outer_steps_.size() - spec_.formula.results.size();
-  const bool bypasses = bypassing_kernel_ && operands[output] % machine().vector_bytes == 0 &&
-                        std::count(operands, operands + output, operands[output]) == 0;
   Dims index = index_at(outer.first, outer_extents_);
   const auto call = [&](const Kernel& kernel, int64_t first_row, int64_t count) {
     const int64_t spacing = spreads_groups_ ? count : 1, advance = spreads_groups_ ? 1 : spec_.row_group;
@@ -191,7 +178,7 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
     kernel(arguments);
   };
   for (int64_t position = outer.first; position < outer.end; ++position, next_index(index, outer_extents_)) {
-    call(bypasses ? *bypassing_kernel_ : *kernel_, rows.first, groups);
+    call(*kernel_, rows.first, groups);
     if (last_rows_kernel_ && rows.end == rows_) call(*last_rows_kernel_, rows.first + groups * spec_.row_group, 1);
   }
 }

@@ -26,7 +26,7 @@ class LoopsRoutine final : public TaskRoutine {
   void choose_tasks(const ops::Step& step, int threads);
 
   LoopsKernelSpec spec_;
-  KernelPointer kernel_, last_rows_kernel_, bypassing_kernel_;
+  KernelPointer kernel_, last_rows_kernel_;
   std::vector<int64_t> arguments_;
   std::vector<Dims> outer_steps_;  ///< For each operand, in bytes.
   Dims outer_extents_;

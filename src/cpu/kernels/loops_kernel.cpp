@@ -94,6 +94,9 @@ class Generator {
           for (int id = 0; id < std::ssize(nodes_); ++id)
             if (!varies_by_lane_[id] && !varies_in_row_[id] && depths_[id] == 0)
               emit(id, pointers, {&one_element, 1}, row);
+        for (int id = 0; id < std::ssize(nodes_); ++id)
+          if (const expr::Node& node = nodes_[id]; node.op == Op::load_at && row[0][node.args[0]])
+            row_offsets_[id] = offset_bytes(node, row[0][node.args[0]]);
         sweep(pointers, [&](const Pointers& at, Slots slots) {
           std::vector<NodeValues> values(slots.size(), row[0]);
           if (passes_.empty() && spec_.row_group == 1) prefetch(at, slots, 0);
@@ -229,9 +232,14 @@ class Generator {
     return place.lane_stride == 0 ? first : b_.op(Op::add, node.type, first, lane_offsets(node.bits, node.type));
   }
 
-  Reg load_at(const expr::Node& node, Place place, Reg offsets) {
+  Reg offset_bytes(const expr::Node& node, Reg offsets) {
+    return times(b_.first_lane(offsets), size_of(spec_.operands[node.bits].dtype));
+  }
+
+  Reg load_at(int id, Place place, Reg offsets) {
+    const expr::Node& node = nodes_[id];
     if (!varies_by_lane_[node.args[0]]) {
-      const Reg bytes = times(b_.first_lane(offsets), size_of(place.dtype));
+      const Reg bytes = row_offsets_.contains(id) ? row_offsets_[id] : offset_bytes(node, offsets);
       place.address.index = place.address.index ? b_.scalar_op(Op::add, place.address.index, bytes) : bytes;
       return load(b_, place);
     }
@@ -252,7 +260,7 @@ class Generator {
       }
       const Place place = place_of(node.bits, pointers, slot);
       if (node.op == Op::load) return load(b_, place);
-      return node.op == Op::position ? position(node, place) : load_at(node, place, values[index][node.args[0]]);
+      return node.op == Op::position ? position(node, place) : load_at(id, place, values[index][node.args[0]]);
     });
   }
 
@@ -368,14 +376,9 @@ class Generator {
 
   void store_output(size_t output, const Pointers& pointers, Slots slots, std::span<NodeValues> values) {
     emit(formula_.results[output], pointers, slots, values);
-    for (size_t slot = 0; slot < slots.size(); ++slot) {
-      const Place place = place_of(inputs_ + output, pointers, slots[slot]);
-      const Reg value = values[slot][formula_.results[output]];
-      if (spec_.bypasses_cache && output == 0 && place.lanes == lanes_)
-        b_.store_streaming(place.address, value);
-      else
-        store(b_, place, value);
-    }
+    for (size_t slot = 0; slot < slots.size(); ++slot)
+      store(b_, place_of(inputs_ + output, pointers, slots[slot]), values[slot][formula_.results[output]],
+            spec_.bypasses_cache && output == 0);
   }
 
   void run_pass(size_t index, const Pointers& start, Slots outer_slots, std::span<NodeValues> outer_values) {
@@ -412,7 +415,7 @@ class Generator {
       std::vector<NodeValues> values(outer_values.begin(), outer_values.end());
       values.resize(slots.size(), outer_values[0]);
       if (stash) use_stash(stash, index == stashing_pass_, pointers, slots, values);
-      prefetch(pointers, slots, index);
+      if (spec_.along) prefetch(pointers, slots, index);
       for (size_t i = 0; i < pass.reductions.size(); ++i)
         accumulate(pass.reductions[i], accumulators[i], states[i], pointers, slots, values);
       for (size_t output : pass.outputs) emit(formula_.results[output], pointers, slots, values);
@@ -522,6 +525,7 @@ class Generator {
   int stashed_ = -1;
   size_t stashing_pass_ = 0;
   std::vector<KnownScalar> scalars_;
+  std::map<int, Reg> row_offsets_;  ///< For indexed loads whose offset is the same for a whole row, in bytes.
 };
 
 }  // namespace

@@ -55,17 +55,16 @@ Product::Product(const ProductLayout& layout, const Tiling& tiling, int64_t dept
   const int64_t blocks = std::max<int64_t>(layout.tap_count * depth_blocks_ * row_tiles_ * column_tiles_, 1);
   prefetch_step_ = streaming_ ? Spec::unroll * layout.b_depth_stride * float_bytes
                               : std::min(ceil_div(options.prefetch_bytes, blocks), most_lines * cache_line);
-  kernel_ =
-      tile_kernel(layout, {.rows = tiling.tile_rows,
-                           .has_short = tall_tiles_ < row_tiles_,
-                           .wide_columns = static_cast<int>(wide_tiles_ ? tiling.tile_columns() : 0),
-                           .narrow_columns = static_cast<int>(tiling.columns % tiling.tile_columns()),
-                           .depth = depth,
-                           .rows_first = options.order == Order::rows_first,
-                           .prefetches_strip = streaming_,
-                           .prefetched_lines = static_cast<int>(streaming_ ? 0 : ceil_div(prefetch_step_, cache_line)),
-                           .prefetches_streams = !options.streams_are_cached &&
-                                                 depth * layout.tap_count > knob("PS", Spec::most_fixed_depth)});
+  kernel_ = tile_kernel(
+      layout, {.rows = tiling.tile_rows,
+               .has_short = tall_tiles_ < row_tiles_,
+               .wide_columns = static_cast<int>(wide_tiles_ ? tiling.tile_columns() : 0),
+               .narrow_columns = static_cast<int>(tiling.columns % tiling.tile_columns()),
+               .depth = depth,
+               .rows_first = options.order == Order::rows_first,
+               .prefetches_strip = streaming_,
+               .prefetched_lines = static_cast<int>(streaming_ ? 0 : ceil_div(prefetch_step_, cache_line)),
+               .prefetches_streams = !options.streams_are_cached && depth * layout.tap_count > Spec::most_fixed_depth});
 }
 
 void Product::run(const Addresses& addresses, const Block& block) const {

@@ -41,7 +41,7 @@ std::optional<Split> choose_split(const Step& step) {
     if (!too_long && !too_many_runs) return std::nullopt;
     wanted = std::min<int64_t>(8192, 256 * run);
   } else {
-    // Lanes walk down columns, which is quick only while the lines of the rows that they pass stay in the first cache.
+    // Lanes walk down columns, which is quick only for as many rows as the hardware can prefetch at once.
     const int64_t row_bytes = run * (keeps_swept ? step.extents[swept - 1] : 1) * float_bytes;
     const bool one_pass = step.formula.results.size() == 1 && std::ranges::max(reduction_depths(step.formula)) == 1 &&
                           step.outputs[0].strides[axis] == 0;
@@ -231,6 +231,7 @@ class Splitter {
   const Step& step_;
   AxisSet early_axes_;  ///< Those that the partial steps reduce.
   int axis_;
+
   int64_t chunk_, chunks_;
   Dims row_shape_, chunked_shape_;
   Step partial_;

@@ -97,7 +97,7 @@ class Generator {
       b_.loop(b_.scalar(layout_.tap_count), [&] {
         std::vector<Reg> rows;
         for (int row = 0; row < rows_ && layout_.taps == Taps::lists; ++row)
-          rows.push_back(b_.load_scalar({table, row * layout_.tap_count * pointer_bytes}));
+          rows.push_back(b_.load_scalar({table, row * layout_.list_length * pointer_bytes}));
         sum_over_depth(rows.empty() ? b_.scalar_op(Op::add, at[Spec::a], b_.load_scalar({table})) : at[Spec::a], rows,
                        weights);
         b_.advance(table, pointer_bytes);
@@ -187,7 +187,7 @@ std::vector<OperandSteps> operand_steps(const ProductLayout& layout) {
   const bool lists = layout.taps == Taps::lists;
   std::vector<OperandSteps> steps = {{lists ? 0 : layout.a_row_stride * float_bytes, 0},
                                      {0, layout.b_vector_stride * float_bytes},
-                                     {lists ? layout.tap_count * pointer_bytes : 0, 0}};
+                                     {layout.list_length * pointer_bytes, 0}};
   for (const Stream& stream : layout.epilogue.streams)
     steps.push_back({stream.row_bytes(), stream.lane_bytes() * machine().lanes()});
   return steps;
@@ -196,8 +196,8 @@ std::vector<OperandSteps> operand_steps(const ProductLayout& layout) {
 KernelPointer tile_kernel(const ProductLayout& layout, const Spec& spec) {
   Key key;
   key << static_cast<int>(layout.taps) << layout.tap_count << layout.a_row_stride << layout.a_depth_stride
-      << layout.b_depth_stride << layout.b_vector_stride << layout.b_tap_stride << layout.b_padded << layout.epilogue
-      << spec.rows << spec.has_short << spec.wide_columns << spec.narrow_columns
+      << layout.b_depth_stride << layout.b_vector_stride << layout.b_tap_stride << layout.list_length << layout.b_padded
+      << layout.epilogue << spec.rows << spec.has_short << spec.wide_columns << spec.narrow_columns
       << (spec.depth > Spec::most_fixed_depth ? ~(spec.depth % Spec::unroll) : spec.depth) << spec.rows_first
       << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams;
   return cached_kernel(text("tile_{}x{}", spec.rows, std::max(spec.wide_columns, spec.narrow_columns)), key,

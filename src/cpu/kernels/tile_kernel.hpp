@@ -17,7 +17,8 @@ struct ProductLayout {
   int64_t tap_count = 1;
   int64_t a_row_stride = 0, a_depth_stride = 1;
   int64_t b_depth_stride = 0, b_vector_stride = 0, b_tap_stride = 0;
-  bool b_padded = false;  ///< Whether B's last vector may be read whole.
+  int64_t list_length = 0;  ///< Of each row; the product may cover only some of its taps.
+  bool b_padded = false;    ///< Whether B's last vector may be read whole.
   Epilogue epilogue;
 };
 

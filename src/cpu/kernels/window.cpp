@@ -38,6 +38,7 @@ class WindowRoutine final : public TaskRoutine {
                         : geometry_.kernel[axis] > 1 || needs_clipping(axis))
         looped_axes_.push_back(axis);
     spec_.tap_loops = looped_axes_.size();
+    if (last_ > 0 && geometry_.strides[last_ - 1] == 1) line_spacing_ = geometry_.dilations[last_ - 1];
 
     // Over the extents, in bytes. The source moves by the stride for each output.
     steps_ = stream_steps(step);
@@ -47,9 +48,11 @@ class WindowRoutine final : public TaskRoutine {
 
     choose_segments();
     choose_prefetch();
+    spec_.epilogue.bypasses_cache = step.may_bypass_cache && spec_.channel_lanes && spec_.block_vectors % 2 == 0 &&
+                                    step.outputs[0].strides[1] == 1 && spec_.channels * float_bytes % cache_line == 0;
     kernel_ = window_kernel(spec_);
     choose_tasks(threads);
-    works_in_place = true;
+    works_in_place = !spec_.epilogue.bypasses_cache;
   }
 
   void run_task(int64_t task, const Pointer* operands, Pointer) const override {
@@ -64,7 +67,7 @@ class WindowRoutine final : public TaskRoutine {
     const int line_axis = last_ == 0 ? 0 : last_ + 1;  // The axis along which lines follow one another.
     for (size_t i = 0; i < steps_.size(); ++i) {
       arguments[spec_.outer_step(i, 0)] = steps_[i][1];
-      arguments[spec_.outer_step(i, 1)] = steps_[i][line_axis];
+      arguments[spec_.outer_step(i, 1)] = steps_[i][line_axis] * line_spacing_;
     }
 
     // Planes go through the cache a few at a time, since their first and last lines are separate calls.
@@ -72,16 +75,20 @@ class WindowRoutine final : public TaskRoutine {
     const int64_t batch = std::max<int64_t>(machine().l1_bytes / 4 / plane_bytes, 1);
     for (int64_t channel = channels.first; channel < channels.end; channel += batch) {
       arguments[Spec::first_outer_count] = std::min(batch, channels.end - channel);
-      for (int64_t line = lines.first; line < lines.end; line += arguments[Spec::first_outer_count + 1]) {
+      for (int64_t line = lines.first, run = 0; line < lines.end; line += run) {
         Dims index = index_at(line, lines_);
         index.insert(1, channel);
         index.push_back(blocks.first * block_outputs_);
-        arguments[Spec::first_outer_count + 1] = std::min(lines.end - line, like_lines(line_axis, index[line_axis]));
-        for (size_t i = 0; i < steps_.size(); ++i)
-          arguments[spec_.address(i)] = operands[i < Spec::first_stream ? i : first_stream_ + i - Spec::first_stream] +
-                                        offset_of(index, steps_[i]);
-        set_taps(index, arguments);
-        (*kernel_)(arguments);
+        run = std::min(lines.end - line, like_lines(line_axis, index[line_axis]));
+        for (int64_t phase = 0; phase < std::min(run, line_spacing_); ++phase, ++index[line_axis]) {
+          arguments[Spec::first_outer_count + 1] = ceil_div(run - phase, line_spacing_);
+          for (size_t i = 0; i < steps_.size(); ++i)
+            arguments[spec_.address(i)] =
+                operands[i < Spec::first_stream ? i : first_stream_ + i - Spec::first_stream] +
+                offset_of(index, steps_[i]);
+          set_taps(index, arguments);
+          (*kernel_)(arguments);
+        }
       }
     }
   }
@@ -184,7 +191,7 @@ class WindowRoutine final : public TaskRoutine {
       const int64_t reach = (geometry_.kernel[axis] - 1) * geometry_.dilations[axis];
       const int64_t pixels = last_ == 0      ? reach + block_outputs_ * spec_.stride
                              : axis == last_ ? geometry_.pad_before[axis]
-                                             : reach + (axis == last_ - 1);
+                                             : reach + (axis == last_ - 1 ? line_spacing_ : 0);
       lookahead_ += pixels * source_.strides[axis + 2] * float_bytes;
     }
   }
@@ -213,6 +220,7 @@ class WindowRoutine final : public TaskRoutine {
   Dims looped_axes_;
   std::vector<Dims> steps_;
   std::vector<int64_t> repeats_;  ///< The blocks in each segment.
+  int64_t line_spacing_ = 1;      ///< Lines a dilation apart read the same lines, so they are done one after another.
   int64_t lookahead_ = 0, block_outputs_ = 0, blocks_ = 0;
   int64_t line_parts_ = 1, channel_parts_ = 1, block_parts_ = 1;
 };

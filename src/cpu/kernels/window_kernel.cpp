@@ -70,7 +70,7 @@ class Generator {
       return bytes(width * (i < Spec::first_stream ? float_bytes : stream(i).lane_bytes()));
     };
     const Stream& output = spec_.epilogue.streams.back();
-    const bool prefetches_output = ahead_ && output.row_stride == spec_.channels;
+    const bool prefetches_output = ahead_ && !spec_.epilogue.bypasses_cache && output.row_stride == spec_.channels;
     const Reg next_output = prefetches_output
                                 ? b_.variable(b_.offset(pointers.back(), std::max(segment.outputs * output.row_bytes(),
                                                                                   least_output_lookahead)))
@@ -105,6 +105,7 @@ class Generator {
         for (size_t first = 0; first < slots.size(); first += segment.outputs)
           taps_over_channels(segment, std::span(slots).subspan(first, segment.outputs), at, member);
     });
+    std::ranges::stable_sort(slots, {}, &Epilogue::Slot::row);  // Whole lines are stored together.
     spec_.epilogue.emit(b_, std::span(pointers).subspan(Spec::first_stream), slots);
   }
 

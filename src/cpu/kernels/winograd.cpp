@@ -269,6 +269,7 @@ class Winograd final : public TaskRoutine {
                                .b_depth_stride = lanes_,
                                .b_vector_stride = 9 * channels_ * lanes_,
                                .b_tap_stride = channels_ * lanes_,
+                               .list_length = 9,
                                .b_padded = true,
                                .epilogue = Epilogue::plain({f32, product_pitch_, 1})};
     Product(layout, Tiling::choose(tile_ * tile_, columns.size(), true), channels_, {})
