@@ -7,6 +7,7 @@
 #include "base/float_mode.hpp"
 #include "base/settings.hpp"
 #include "cpu/target.hpp"
+#include "graph/bands.hpp"
 #include "graph/constants.hpp"
 #include "graph/fusion.hpp"
 #include "graph/lowering.hpp"
@@ -228,6 +229,7 @@ class Program::Impl {
       return make_plan(views, given, Aliasing::any, threads);
     for (const auto& [stage, output] : last_copies) schedule.buffers[stage.operands[0].buffer].is_kept = true;
     graph::fuse_steps(schedule, *target_);
+    graph::split_into_bands(schedule, target_->cache_bytes());
     for (const auto& [stage, output] : last_copies) schedule.store_into(stage, output);
     return std::make_shared<const Planned>(
         Planned{std::move(layouts), {std::move(schedule), *target_, threads, network_.get()}});

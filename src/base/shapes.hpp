@@ -14,6 +14,17 @@ constexpr int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b > 0); }
 constexpr int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }
 constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
+struct Range {
+  int64_t first = 0, end = 0;
+  int64_t size() const { return end - first; }
+  friend bool operator==(const Range&, const Range&) = default;
+};
+
+/// Part `index` of `count` nearly equal parts of 0 to `total`.
+inline Range part_of(int64_t total, int64_t count, int64_t index) {
+  return {total * index / count, total * (index + 1) / count};
+}
+
 /// Sums and products of sizes, which throw on overflow.
 int64_t checked_add(int64_t a, int64_t b);
 int64_t checked_multiply(int64_t a, int64_t b);

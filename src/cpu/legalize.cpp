@@ -103,8 +103,8 @@ void legalize_matmul(ops::Schedule& schedule, Step& step) {
 }
 
 void legalize_window(ops::Schedule& schedule, Step& step) {
-  auto* pooling = std::get_if<ops::Pooling>(&step.nest);
-  ops::Geometry& geometry = pooling ? pooling->geometry : std::get<ops::Convolution>(step.nest).geometry;
+  const auto* pooling = step.as<ops::Pooling>();
+  ops::Geometry& geometry = *step.geometry();
   if (has_channel_lanes(step) && !is_contiguous(step.sources[0], 1))
     reorder(schedule, step.sources[0], channels_last_order(step.extents.size()));
   if (geometry.kernel.back() > most_unrolled_taps && needs_padding(geometry, step.sources[0].shape, step.extents))
@@ -113,7 +113,7 @@ void legalize_window(ops::Schedule& schedule, Step& step) {
 
 void legalize_convolution(ops::Schedule& schedule, Step& step) {
   Source& x = step.sources[0];
-  ops::Geometry& geometry = std::get<ops::Convolution>(step.nest).geometry;
+  ops::Geometry& geometry = *step.geometry();
   if (x.shape[1] >= machine().lanes() && !is_contiguous(x, 1))
     reorder(schedule, x, channels_last_order(x.shape.size()));
   if (!lists_taps(step) && needs_padding(geometry, x.shape, step.extents)) pad_source(schedule, step, geometry, 0);

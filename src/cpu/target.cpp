@@ -55,6 +55,8 @@ class CpuTarget final : public graph::Target {
     return fused.formula.width() == float_bytes && std::ranges::all_of(fused.inputs, is_cheap);
   }
 
+  int64_t cache_bytes() const override { return machine().l3_bytes; }
+
   int64_t packed_bytes(const Step& use, const Source& weights) const override {
     return packed_elements(use, weights) * float_bytes;
   }

@@ -41,6 +41,9 @@ class Target {
   /// Whether `nest` should take the epilogue and the output that it has in `fused`.
   virtual bool can_fuse(const ops::Step& nest, const ops::Step& fused) const = 0;
 
+  /// The size of the cache that chains of steps should keep their intermediates in.
+  virtual int64_t cache_bytes() const = 0;
+
   /// The size of weights in the format in which a nest reads them fastest.
   virtual int64_t packed_bytes(const ops::Step& use, const ops::Source& weights) const = 0;
   /// Adds the steps that write that format at `place`, and returns the source that stands for it.

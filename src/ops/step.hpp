@@ -113,6 +113,12 @@ struct Step {
   const Nest* as() const {
     return std::get_if<Nest>(&nest);
   }
+  /// Of a convolution or a pool; otherwise null.
+  Geometry* geometry() {
+    if (auto* pooling = std::get_if<Pooling>(&nest)) return &pooling->geometry;
+    return as<Convolution>() ? &std::get<Convolution>(nest).geometry : nullptr;
+  }
+  const Geometry* geometry() const { return const_cast<Step*>(this)->geometry(); }
   AxisSet reduced() const { return as<Loops>() ? as<Loops>()->reduced : 0; }
 
   /// Visits the sources, the inputs and the outputs, in the order in which routines get their addresses.

@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <kiln/kiln.hpp>
+#include <random>
 
 #include "cpu/kernels/product.hpp"
 #include "expr/math.hpp"
@@ -130,6 +131,52 @@ TEST(Plans, LayoutsChangeOnlyAtTheEdges) {
       EXPECT_FALSE(computing && step.nest == "map") << name << ": " << step.operators << " " << step.problem;
       computing |= step.nest != "map";
     }
+  }
+}
+
+/// Some of four layers whose intermediates are wider than their ends.
+Value wide_block(const Value& x, const std::vector<Value>& weights, int first, int end, Value& skip) {
+  const Window padded{.pad_before = {1, 1}, .pad_after = {1, 1}};
+  Value y = x;
+  for (int layer = first; layer < end; ++layer) {
+    if (layer == 0) y = relu(conv(y, weights[0]));
+    if (layer == 1) y = skip = max_pool(y, {3, 3}, padded);
+    if (layer == 2)
+      y = relu(conv(y, weights[1], {}, {.dilations = {2, 1}, .pad_before = {2, 1}, .pad_after = {2, 1}}, 64)) + skip;
+    if (layer == 3) y = conv(y, weights[2], {}, {{2, 2}, {}, {1, 1}, {1, 1}});
+  }
+  return y;
+}
+
+TEST(Bands, GiveTheSameBitsAsWholeLayers) {
+  if (!machine().target) GTEST_SKIP() << "too large for the interpreter";
+  std::mt19937 random(1);
+  const auto filled = [&](const Dims& shape) {
+    const Tensor tensor(f32, shape);
+    std::generate_n(tensor.data<float>(), tensor.size(),
+                    [&] { return std::uniform_real_distribution<float>(-1, 1)(random); });
+    return tensor;
+  };
+  const Tensor weights[] = {filled({64, 8, 1, 1}), filled({64, 1, 3, 3}), filled({8, 64, 3, 3})};
+  const int64_t pixels = machine().l3_bytes / 2 / (64 * sizeof(float));
+  for (const Dims& shape :
+       {Dims{1, 8, pixels / 61, 61}, Dims{7, 8, pixels / 7 / 61, 61}, Dims{2, 8, pixels / 61, 61}}) {
+    // Layers in programs of their own can't form a chain.
+    const auto run = [&](const Tensor& input, int first, int end, bool is_banded) {
+      Graph graph;
+      Value x = graph.input("x", f32, input.shape()), skip = x;
+      graph.output(wide_block(x, {graph.constant(weights[0]), graph.constant(weights[1]), graph.constant(weights[2])},
+                              first, end, skip));
+      const Program program = compile(graph, Device::cpu(), {.direct_arithmetic = true});
+      const std::vector<StepInfo> steps = program.explain({input});
+      EXPECT_EQ(std::ranges::count(steps, "max_pool", &StepInfo::operators) > 1, is_banded) << to_string(shape);
+      return program.run({input})[0];
+    };
+    Tensor whole = filled(shape);
+    const Tensor banded = run(whole, 0, 4, true);
+    for (int layer = 0; layer < 4; ++layer) whole = run(whole, layer, layer + 1, false);
+    ASSERT_EQ(banded.shape(), whole.shape());
+    EXPECT_EQ(std::memcmp(banded.data(), whole.data(), whole.size() * sizeof(float)), 0) << to_string(shape);
   }
 }
 

@@ -259,7 +259,7 @@ class Contraction final : public TaskRoutine {
 
     // Threads split the larger operand, so that each reads only its share of it.
     outer_parts_ = std::min(outer_count_, wanted);
-    columns_outside_ = problem_.columns * problem_.layout.tap_count > problem_.rows;
+    columns_outside_ = problem_.columns * problem_.layout.tap_count > problem_.rows * 4;
     const auto split = [&](int64_t& parts, int64_t most) {
       const int64_t others = outer_parts_ * group_parts_ * row_parts_ * column_parts_ / parts;
       if (others * parts < wanted)

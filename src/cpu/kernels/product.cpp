@@ -7,7 +7,8 @@ namespace {
 
 using Spec = TileKernelSpec;
 
-/// Two multiply-adds and two loads issue each cycle, and a sum can be added to every fourth.
+/// Two multiply-adds and two loads issue each cycle, and a sum can be added to every fourth. Of equal tiles, the one
+/// that draws least from the second cache is best, and a vector of B is more bytes than an element of A.
 double tile_cycles(int64_t rows, int64_t vectors) {
   if (rows == 0 || vectors == 0) return 0;
   const auto loads = static_cast<double>(rows + vectors);

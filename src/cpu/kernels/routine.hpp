@@ -8,17 +8,6 @@ namespace kiln::cpu {
 /// Addresses are integers here, as kernels take them.
 using Pointer = int64_t;
 
-struct Range {
-  int64_t first = 0, end = 0;
-  int64_t size() const { return end - first; }
-  friend bool operator==(const Range&, const Range&) = default;
-};
-
-/// Part `index` of `count` nearly equal parts of 0 to `total`.
-inline Range part_of(int64_t total, int64_t count, int64_t index) {
-  return {total * index / count, total * (index + 1) / count};
-}
-
 /// How many tasks to cut work into, given the cycles that it takes: 1 if waking threads would cost more than it saves,
 /// and otherwise several for each thread, so that a slow one can be helped.
 int64_t wanted_tasks(double cycles, int threads);

@@ -9,14 +9,10 @@ namespace {
 
 using Spec = WindowKernelSpec;
 
-const ops::Geometry& geometry_of(const ops::Step& step) {
-  return step.as<ops::Pooling>() ? step.as<ops::Pooling>()->geometry : step.as<ops::Convolution>()->geometry;
-}
-
 class WindowRoutine final : public TaskRoutine {
  public:
   WindowRoutine(const ops::Step& step, int threads)
-      : geometry_(geometry_of(step)),
+      : geometry_(*step.geometry()),
         source_(step.sources[0]),
         extents_(step.extents),
         first_stream_(first_stream(step)),

@@ -161,6 +161,19 @@ class Generator {
     }
   }
 
+  Reg load_pixels(Address address, int count) {
+    if (spec_.stride != 2 || spec_.pixel_stride != 1 || 2 * count <= lanes_)
+      return load(b_, {f32, address, count, spec_.stride * spec_.pixel_stride});
+    // Every other pixel: the first vector has the first ones in its even lanes, and the last the rest in its odd lanes.
+    const int last_start = 2 * count - 1 - lanes_;
+    std::vector<uint64_t> is_even(lanes_);
+    std::vector<int> order(count);
+    for (int lane = 0; lane < lanes_; lane += 2) is_even[lane] = 0xffffffff;
+    for (int i = 0; i < count; ++i) order[i] = 2 * i < lanes_ ? 2 * i : 2 * i - last_start;
+    const Reg first = b_.load(f32, address, lanes_), last = b_.load(f32, address + last_start * float_bytes, lanes_);
+    return b_.shuffle(b_.op(Op::select, f32, b_.constant_lanes(s32, is_even), first, last), order);
+  }
+
   void taps_over_pixels(const Spec::Segment& segment, const std::vector<Epilogue::Slot>& slots, const Pointers& at) {
     for (int64_t tap = 0; tap < std::ssize(segment.inside); ++tap) {
       const Reg weight = spec_.group ? b_.broadcast(f32, weights_at(at, tap, 0)) : Reg{};
@@ -170,8 +183,8 @@ class Generator {
         };
         const int first = lane_of(segment.inside[tap].first), end = lane_of(segment.inside[tap].end);
         if (first >= end) continue;
-        Reg x = load(b_, {f32, source_at(at, (slot.first_lane + first) * spec_.stride + tap * spec_.dilation),
-                          end - first, spec_.stride * spec_.pixel_stride});
+        Reg x =
+            load_pixels(source_at(at, (slot.first_lane + first) * spec_.stride + tap * spec_.dilation), end - first);
         if (first > 0) {
           std::vector<int> shifted(lanes_);
           std::iota(shifted.begin() + first, shifted.end(), 0);
