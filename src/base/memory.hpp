@@ -8,6 +8,9 @@ namespace kiln {
 
 inline constexpr int64_t cache_line = 64;
 
+/// Rounds a size up to an odd number of cache lines. Rows that far apart spread over all of a cache's sets.
+constexpr int64_t odd_lines(int64_t bytes) { return ((bytes + cache_line - 1) / cache_line | 1) * cache_line; }
+
 /// Host memory, aligned to a cache line, on huge pages where it is large enough.
 std::shared_ptr<std::byte> allocate(int64_t bytes);
 

@@ -51,7 +51,9 @@ void pad_source(ops::Schedule& schedule, Step& step, ops::Geometry& geometry, do
     before[axis + 2] = std::clamp<int64_t>(-first, 0, end - first);
     geometry.pad_before[axis] = 0;
   }
-  source = {schedule.temporary(f32, shape, memory_order(source.shape, source.strides)), shape};
+  const Dims order = is_window(step) && has_channel_lanes(step) ? channels_last_order(shape.size())
+                                                                : memory_order(source.shape, source.strides);
+  source = {schedule.temporary(f32, shape, order), shape};
   pad_into(schedule, field, source, shape, before,
            [&](const Dims&, const Dims& extents) { return Field::constant(f32, extents, expr::bits_of(f32, fill)); });
 }

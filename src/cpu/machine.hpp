@@ -25,9 +25,5 @@ struct Machine {
 
 /// This CPU, under KILN_ISA's cap. Throws if that names no known level.
 const Machine& machine();
-inline int64_t knob(const char* name, int64_t usual) {
-  const char* v = getenv(name);
-  return v ? atoll(v) : usual;
-}  // KNOB
 
 }  // namespace kiln::cpu

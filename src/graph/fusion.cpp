@@ -98,7 +98,8 @@ class Fuser {
   /// The nest moves down to the map's place, where all of the map's other inputs are ready.
   void absorb_into_nest(int index) {
     const Step& map = steps_[index];
-    if (map.formula.has(expr::Op::load_at) || map.formula.has(expr::Op::position)) return;
+    for (const expr::Op op : {expr::Op::load_at, expr::Op::position, expr::Op::reduce})
+      if (map.formula.has(op)) return;
     std::optional<Step> best;
     int best_writer = -1;
     for (int link = 0; link < std::ssize(map.inputs); ++link) {

@@ -23,7 +23,8 @@ Lowerer::Lowerer(std::shared_ptr<const ops::Network> network)
     Facts& facts = facts_[id];
     facts.is_read |= !facts.outputs.empty();
     if (facts.is_shared || !facts.outputs.empty() || home[id] == no_home) home[id] = id;
-    facts.enters_reduction = home_reduces[home[id]] && (is_reduced[id] || readers[id] > 1);
+    facts.has_many_readers = readers[id] > 1;
+    facts.enters_reduction = home_reduces[home[id]] && (is_reduced[id] || facts.has_many_readers);
     if (node.op && node.op->reduces()) home_reduces[home[id]] = true;
 
     for (int i = 0; i < std::ssize(node.inputs); ++i) {
@@ -124,7 +125,12 @@ ops::Schedule Lowerer::lower(Views inputs, const Place& place) const {
       const ops::Lowering lowering{schedule, arguments, fields, state.type};
       state.field = std::make_unique<Field>(node.blamed(
           [&] { return element_count(state.type.shape) == 0 ? lowering.filled(0) : node.op->lower(lowering); }));
-      if (!state.field->is_load()) state.field->nodes.push_back(id);
+      if (Field& field = *state.field; !field.is_load()) {
+        field.nodes.push_back(id);
+        // A 16-bit float is rounded only when stored, and its readers must all see the same value.
+        if (facts.has_many_readers && is_float(field.dtype))
+          field.formula.results = {convert(field.formula.at(field.formula.results[0]), field.dtype).id};
+      }
     }
 
     for (const ops::Access& destination : destinations) {

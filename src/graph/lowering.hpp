@@ -22,7 +22,7 @@ class Lowerer {
  private:
   struct Facts {
     bool on_host = false;  ///< A size depends on its elements.
-    bool is_read = false;
+    bool is_read = false, has_many_readers = false;
     bool is_shared = false;         ///< Read by formulas that end in different steps, so it has to be stored.
     bool enters_reduction = false;  ///< The last point at which it could still be a nest's epilogue.
     std::vector<int> outputs;

@@ -131,12 +131,7 @@ class Rewriter {
   /// The elementwise nodes that lead from a product of run-time matrices to `id`, last first, and then that product.
   std::vector<int> path_to_product(int id, int depth = 0) const {
     if (!is_read_once(id) || node(id).type.dtype != f32 || depth == max_pattern_depth) return {};
-    if (node(id).as<ops::MatrixProduct>()) {
-      const bool has_depth = node(input(id, 0)).type.shape.back() > 0;
-      return !node(input(id, 1)).constant && (has_depth || !is_static(node(input(id, 0)).type.shape))
-                 ? std::vector{id}
-                 : std::vector<int>{};
-    }
+    if (node(id).as<ops::MatrixProduct>()) return node(input(id, 1)).constant ? std::vector<int>{} : std::vector{id};
     if (!node(id).as<ops::Elementwise>()) return {};
     for (int operand : node(id).inputs)
       if (std::vector<int> path = path_to_product(operand, depth + 1); !path.empty()) {
@@ -158,12 +153,13 @@ class Rewriter {
     }
     const auto* softmax = node(weights).as<ops::Softmax>();
     const int rank = node(weights).type.shape.size();
-    if (!softmax || softmax->logarithm || resolve_axis(softmax->axis, rank) != rank - 1) return {};
+    if (!softmax || softmax->logarithm || rank != node(input(id, 0)).type.shape.size() ||
+        resolve_axis(softmax->axis, rank) != rank - 1)
+      return {};
     const std::vector<int> path = path_to_product(input(weights, 0));
     if (path.empty()) return {};
 
     const Value transposed_keys = copies_[input(path.back(), 1)];
-    if (transposed_keys.shape().back() == 1) return {};  // A mask could broadcast one key to many.
     Dims swap = identity_order(transposed_keys.rank());
     std::swap(swap[swap.size() - 2], swap.back());
     std::vector<Value> inputs = {copies_[input(path.back(), 0)], transpose(transposed_keys, swap),
@@ -193,7 +189,8 @@ class Rewriter {
     if (!node(id).as<ops::BatchNorm>() || node(id).type.dtype != f32) return {};
     const int conv = input(id, 0);
     if (!node(conv).as<ops::Conv>() || !is_read_once(conv) || !node(input(conv, 1)).constant) return {};
-    if (!follows_from_constants(input(id, 2))) return {};
+    if (!follows_from_constants(input(id, 2)) || node(input(id, 2)).type.shape[0] != node(conv).type.shape[1])
+      return {};
     const Value mean = copies_[input(id, 1)], factor = copies_[input(id, 2)], shift = copies_[input(id, 3)];
     const Value centred = node(conv).inputs.size() > 2 ? copies_[input(conv, 2)] - mean : -mean;
     new_->label = node(conv).label;

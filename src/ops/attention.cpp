@@ -32,15 +32,17 @@ TensorType ScaledAttention::infer(Arguments arguments) const {
   require(q.size() >= 2 && k.size() >= 2 && v.size() >= 2, "q, k and v are {}, {} and {}, expected rank 2 or more", q,
           k, v);
   require(may_equal(q.back(), k.back()), "q {} and k {} differ in head size", q, k);
-  require(may_equal(positions_of(k), positions_of(v)), "k {} and v {} differ in length", k, v);
+  // In a spelled-out attention, a mask may broadcast one key to many.
+  const bool one_key = positions_of(k) == 1 && nest_.zeros != Attention::Zeros::fully_masked;
+  require(one_key || may_equal(positions_of(k), positions_of(v)), "k {} and v {} differ in length", k, v);
   require(!(is_grouped(q, k) || is_grouped(q, v)) || may_equal(heads_of(k), heads_of(v)),
           "k {} and v {} differ in heads", k, v);
 
   Dims scores = joined(broadcast_shapes(broadcast_shapes(batch_of(q), batch_beside(q, k)), batch_beside(q, v)),
                        {positions_of(q), positions_of(k)});
   for (const Argument& operand : arguments.subspan(3)) scores = broadcast_shapes(scores, operand.shape);
-  require(may_equal(scores.back(), positions_of(k)), "the mask has {} columns, but there are {} keys", scores.back(),
-          positions_of(k));
+  require(may_equal(scores.back(), positions_of(v)), "the mask has {} columns, but there are {} keys", scores.back(),
+          positions_of(v));
   scores.back() = v.back();
   return {arguments[0].dtype, scores};
 }
@@ -49,8 +51,8 @@ Field ScaledAttention::lower(const Lowering& lowering) const {
   Schedule& schedule = lowering.schedule;
   const auto& [dtype, shape] = lowering.result;
   const Dims &q = lowering.arguments[0].shape, &k = lowering.arguments[1].shape;
-  if (positions_of(k) == 0) return lowering.filled(0);
-  if (q.back() == 0) unsupported("q {} has a head size of 0", q);
+  const int64_t keys = positions_of(lowering.arguments[2].shape);
+  if (keys == 0) return lowering.filled(0);
 
   // Grouped heads become two axes, and the keys and values broadcast along the inner one.
   const int head_axis = shape.size() - 3;
@@ -63,10 +65,13 @@ Field ScaledAttention::lower(const Lowering& lowering) const {
 
   Step step{nest_, group > 1 ? split(shape, heads_of(k), group) : shape};
   for (int i = 0; i < std::ssize(lowering.fields); ++i) {
-    Source source = schedule.source(lowering.field(i), i < 3 ? f32 : lowering.field(i).dtype);
+    // Heads of size 0 score as if they held one 0.
+    Field nothing = Field::constant(f32, {1, 1}, 0);
+    Source source =
+        schedule.source(i < 2 && q.back() == 0 ? nothing : lowering.field(i), i < 3 ? f32 : lowering.field(i).dtype);
     const bool is_key_or_value = i == 1 || i == 2;
-    Dims full = replaced(shape, 1U << (shape.size() - 1), i < 3 ? source.shape.back() : positions_of(k));
-    if (is_key_or_value) full[full.size() - 2] = positions_of(k);
+    Dims full = replaced(shape, 1U << (shape.size() - 1), i < 3 ? source.shape.back() : keys);
+    if (is_key_or_value) full[full.size() - 2] = keys;
     source.strides = broadcast_strides(source.shape, source.strides, full);
     source.shape = full;
     if (group > 1) {
@@ -79,7 +84,7 @@ Field ScaledAttention::lower(const Lowering& lowering) const {
   }
   if (default_scale_) {
     expr::Formula scaled;
-    const double scale = 1 / std::sqrt(static_cast<double>(q.back()));
+    const double scale = 1 / std::sqrt(static_cast<double>(std::max<int64_t>(q.back(), 1)));
     const auto result = scaled.import(nest_.score, [&](int, const expr::Node& node) {
       return node.op == expr::Op::load && node.bits == 0 ? scaled.add(node) * scale : scaled.add(node);
     });

@@ -16,7 +16,7 @@ Lookup::Lookup(Schedule& schedule, const Source& tensor, const Dims& domain)
   int64_t reach = 0;
   for (int axis = 0; axis < tensor.shape.size(); ++axis)
     reach += tensor.shape[axis] * std::max<int64_t>(std::abs(tensor.strides[axis]), 1);
-  offset_type_ = index_type(reach);
+  offset_type_ = index_type(reach * size_of(tensor.dtype));  // Kernels take steps in bytes.
 }
 
 Expr Lookup::table(int axis, const Tensor& elements) {
@@ -202,7 +202,11 @@ class Arange final : public Operator {
       known &= argument.elements && (dtype != s64 || *argument.elements->data<int64_t>() != unknown_size);
     }
     if (!known) return {dtype, {dynamic}};
-    const double count = std::ceil((arguments[1].number() - arguments[0].number()) / arguments[2].number());
+    // Large integers are subtracted before they are rounded.
+    const auto exactly = [&](int i) {
+      return dtype == s64 ? static_cast<long double>(*arguments[i].elements->data<int64_t>()) : arguments[i].number();
+    };
+    const double count = std::ceil(static_cast<double>(exactly(1) - exactly(0)) / arguments[2].number());
     require(std::abs(count) < 0x1p53, "{} to {} in steps of {} has no end", arguments[0].number(),
             arguments[1].number(), arguments[2].number());
     return {dtype, {std::max<int64_t>(static_cast<int64_t>(count), 0)}};

@@ -68,12 +68,12 @@ class Normalize final : public Operator {
     if (norm_.centred) {
       const Expr near_zero = rows.x - rows.pivot();
       squares = reduce(Reducer::spread, near_zero);
-      deviation = near_zero - reduce(Reducer::sum, near_zero) / rows.count();
+      deviation = near_zero - reduce(Reducer::sum, near_zero) / rows.count(rows.x.type());
     } else {
       squares = reduce(Reducer::sum, rows.x * rows.x);
     }
     const auto parameter = [&](int input) { return rows.builder.take(over_domain(input)); };
-    Expr factor = 1 / sqrt(squares / rows.count() + norm_.epsilon);
+    Expr factor = 1 / sqrt(squares / rows.count(rows.x.type()) + norm_.epsilon);
     if (has_scale_) factor = factor * parameter(1);
     const Expr y = has_shift_ ? fma(deviation, factor, parameter(1 + has_scale_)) : deviation * factor;
 

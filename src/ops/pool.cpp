@@ -80,6 +80,12 @@ Value max_pool(const Value& x, const Dims& kernel, const Window& window, bool ce
 }
 
 Value average_pool(const Value& x, const Dims& kernel, const Window& window, bool ceil_mode, bool count_padding) {
+  // One window over the whole image is a mean, which vectorizes and threads whatever the layout.
+  const auto is_all = [](const Dims& list, int64_t value) { return std::ranges::count(list, value) == list.size(); };
+  if (x.rank() > 2 && x.dtype() == f32 && subrange(x.shape(), 2, x.rank()) == kernel && element_count(kernel) > 0 &&
+      window.padding == Window::Padding::given && is_all(window.pad_before, 0) && is_all(window.pad_after, 0) &&
+      is_all(window.dilations, 1))
+    return reduce_mean(x, subrange(identity_order(x.rank()), 2, x.rank()), true);
   return ops::add_node<ops::Pool>({x}, count_padding ? ops::PoolKind::average_with_padding : ops::PoolKind::average,
                                   kernel, window, ceil_mode);
 }

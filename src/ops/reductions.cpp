@@ -52,8 +52,11 @@ class Reduce final : public Reduction {
     Field& field = lowering.field(0);
     if (element_count(field.shape) == 0) return of_nothing(lowering);
     Rows rows(lowering.schedule, field, reduced(field.shape.size()), !statistic_.about_pivot);
-    Expr result = reduce(statistic_.reducer, statistic_.about_pivot ? rows.x - rows.pivot() : rows.x);
-    if (statistic_.averages) result = result / rows.count();
+    const Expr term = statistic_.about_pivot                     ? rows.x - rows.pivot()
+                      : statistic_.averages && is_integer(dtype) ? convert(rows.x, s64)
+                                                                 : rows.x;
+    Expr result = reduce(statistic_.reducer, term);
+    if (statistic_.averages) result = result / rows.count(result.type());
     if (statistic_.about_pivot && statistic_.reducer == Reducer::sum) result = result + rows.pivot();
     return rows.each_row(result, dtype, shape);
   }

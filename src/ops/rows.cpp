@@ -17,7 +17,7 @@ Rows::Rows(Schedule& schedule, Field& field, AxisSet reduced, bool nest)
       builder(field.shape),
       x(builder.take(field)) {}
 
-expr::Expr Rows::count() { return builder.size(element_count(without(field_.shape, ~reduced_)), x.type()); }
+expr::Expr Rows::count(DType type) { return builder.size(element_count(without(field_.shape, ~reduced_)), type); }
 
 expr::Expr Rows::pivot() {
   Field first = field_;

@@ -11,7 +11,7 @@ class Rows {
   Rows(Schedule& schedule, Field& field, AxisSet reduced, bool nest = true);
 
   /// The number of elements in a row.
-  expr::Expr count();
+  expr::Expr count(DType type);
   /// The row's first element. Subtracting it first keeps means and variances exact when values lie far from zero.
   /// Needs `nest` off.
   expr::Expr pivot();

@@ -95,7 +95,9 @@ Buffer Buffer::input(Random& random, const Array& array, const Dims& given_strid
     for (int axis = 0; axis < array.rank(); ++axis)
       if (random.one_in(2) && repeats_along(array, axis)) strides[axis] = 0;
   }
-  const Buffer buffer(random, array.dtype, array.shape, strides);
+  Buffer buffer(random, array.dtype, array.shape, strides);
+  buffer.is_input_ = true;
+  std::ranges::fill(buffer.pages_, buffer.poison());
   buffer.write(array);
   mprotect(buffer.pages_.data(), buffer.pages_.size(), PROT_READ);
   return buffer;

@@ -25,11 +25,13 @@ class Buffer {
 
  private:
   unsigned char* address(const Dims& index) const;
-  unsigned char poison() const { return is_float(view_.dtype) ? 0xff : 0xa5; }
+  /// NaN around a float input, so that reading it shows. An output gets other bytes, since NaN may be its result.
+  unsigned char poison() const { return !is_float(view_.dtype) ? 0xa5 : is_input_ ? 0xff : 0xfe; }
 
   std::shared_ptr<void> mapping_;
   std::span<unsigned char> pages_;
   View view_;
+  bool is_input_ = false;
 };
 
 Dims channels_last_strides(const Dims& shape);

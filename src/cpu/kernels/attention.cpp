@@ -106,8 +106,10 @@ class AttentionRoutine final : public TaskRoutine {
 
       Pointer values = address(values_source, key, 0);
       if (block.values) copy(*block.values, std::exchange(values, scratch + values_at_), scratch + values_at_);
-      block.weighted_sum.run({scores, values, 0, sums, decays, totals, shape.is_last ? output(0, query) : sums},
-                             address(keys_source, key + shape.keys, 0));
+      const bool queries_come_next = shape.is_last && query + shape.queries < queries_;
+      const Pointer next = queries_come_next ? address(queries_source, query + shape.queries, 0)
+                                             : address(keys_source, key + shape.keys, 0);
+      block.weighted_sum.run({scores, values, 0, sums, decays, totals, shape.is_last ? output(0, query) : sums}, next);
     });
     for (int64_t i = 0; is_partial_ && i < std::min(query_block_, queries_ - query); ++i)
       for (const auto& [which, place] : {std::pair{1, maxima_at_}, {2, totals_at_}})
@@ -158,8 +160,6 @@ class AttentionRoutine final : public TaskRoutine {
             : 2 * unit;
     if (query_lanes_ && !nest_.causal) query_block_ = even_blocks(queries_, query_block_ * 4 / 3, 2 * lanes);
     key_block_ = nest_.causal ? 4 * unit : even_blocks(keys_, query_lanes_ ? 256 : 2048, 4);
-    if (knob("QB", 0)) query_block_ = knob("QB", 0);
-    if (knob("KB", 0)) key_block_ = knob("KB", 0);
     tasks = heads * ceil_div(queries_, query_block_);
     threaded = wanted_tasks(static_cast<double>(heads * std::max(queries_, lanes / 2)) *
                                 static_cast<double>(keys_ * (depth_ + width_) / (2 * lanes)),
@@ -177,8 +177,7 @@ class AttentionRoutine final : public TaskRoutine {
   }
 
   void lay_out_scratch() {
-    // An odd number of cache lines from row to row spreads them over the cache's sets.
-    const auto padded = [](int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; };
+    const auto padded = [](int64_t floats) { return odd_lines(floats * float_bytes) / float_bytes; };
     pitch_ = padded(query_lanes_ ? query_block_ : key_block_);
     score_strides_ = query_lanes_ ? Dims{1, pitch_} : Dims{pitch_, 1};
     const int64_t score_bytes = (query_lanes_ ? key_block_ : query_block_) * pitch_ * float_bytes;

@@ -294,7 +294,7 @@ class Contraction final : public TaskRoutine {
       return;
     }
     // Sums wait in scratch between blocks. Each block starts from zero, which keeps long sums accurate.
-    const Stream sums{f32, round_up(most_columns(), 64) + 16, 1};
+    const Stream sums{f32, odd_lines(most_columns() * float_bytes) / float_bytes, 1};
     sums_at_ = reserve_scratch(most_rows() * sums.row_bytes());
     const auto product = [&](const Epilogue& epilogue, int64_t index) {
       ProductLayout layout = problem_.layout;

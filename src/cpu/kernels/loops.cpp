@@ -86,7 +86,10 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
                  : transposed >= 0                              ? 2
                  : step.reduced() && !spec_.along && few_values ? 8
                                                                 : 4;
-  const bool groups_rows = spec_.along && spec_.reduced_loops == 0 && !strided && rows_ >= 8 && columns_ <= 48 * lanes;
+  // Light work on longer rows is bound by memory, which is quicker one row at a time.
+  const bool is_light = step.formula.cost() < 20 && spec_.operands[step.inputs.size()].varies_in_row;
+  const bool groups_rows =
+      spec_.along && spec_.reduced_loops == 0 && !strided && rows_ >= 8 && columns_ <= (is_light ? 20 : 48) * lanes;
   if (groups_rows) spec_.unroll = 2;
 
   spec_.tail = static_cast<int>(columns_ % lanes);
@@ -100,9 +103,10 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
   if (spec_.may_stash) reserve_scratch(stash_vectors * machine().vector_bytes);
 
   // Each call ends with a fence, so it has to write a good deal.
-  spec_.bypasses_cache = step.may_bypass_cache && lanes == machine().lanes() && step.outputs[0].strides[swept] == 1 &&
-                         spec_.unroll > 1 && (swept == 0 || columns_ * float_bytes % cache_line == 0) &&
-                         rows_ * std::max(columns_, row_length) >= 4096;
+  spec_.bypasses_cache =
+      step.may_bypass_cache && lanes == machine().lanes() && step.outputs[0].strides[swept] == 1 && spec_.unroll > 1 &&
+      (swept == 0 || columns_ * float_bytes % cache_line == 0) && rows_ * std::max(columns_, row_length) >= 4096 &&
+      (transposed < 0 || (rows_ >= 256 && distinct_bytes(step.outputs[0], step.extents) > machine().l3_bytes / 4));
   // Cheap work on data from memory is left to the hardware's prefetcher, which keeps more lines in flight.
   for (Spec::Operand& operand : spec_.operands)
     operand.is_large &= !(spec_.bypasses_cache && (step.reduced() || step.formula.cost() <= 12));
@@ -110,7 +114,7 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
   // Rows that are only read are best taken from far apart: the hardware prefetches several streams faster than one.
   spreads_groups_ = groups_rows && !spec_.operands[step.inputs.size()].varies_in_row;
   if (transposes_ || groups_rows) {
-    spec_.row_group = static_cast<int>(std::min<int64_t>(rows_, transposes_ ? 2 * lanes : 4));
+    spec_.row_group = static_cast<int>(std::min<int64_t>(rows_, transposes_ ? 2 * lanes : std::min(4, lanes)));
     Spec last = spec_;
     last.row_group = static_cast<int>(rows_ % spec_.row_group);
     // A lone row has no neighbours to be transposed with.
@@ -130,7 +134,9 @@ void LoopsRoutine::choose_tasks(const ops::Step& step, int threads) {
   const int64_t row_groups = ceil_div(rows_, spec_.row_group);
   const int64_t blocks =
       spec_.along || spec_.fixed_vectors >= 0 ? 1 : std::max<int64_t>(columns_ / (spec_.unroll * spec_.lanes()), 1);
-  if (transposes_) {
+  if (transposes_ && spec_.bypasses_cache) {
+    column_parts_ = blocks;  // Lines can be written anywhere, so a few inputs at a time are read from end to end.
+  } else if (transposes_) {
     row_parts_ = ceil_div(rows_, transposed_tile * std::max<int64_t>(transposed_tile / columns_, 1));
     column_parts_ =
         std::min(blocks, ceil_div(columns_, transposed_tile * std::max<int64_t>(transposed_tile / rows_, 1)));

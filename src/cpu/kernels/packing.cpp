@@ -1,5 +1,6 @@
 #include "cpu/kernels/packing.hpp"
 
+#include "base/memory.hpp"
 #include "cpu/machine.hpp"
 
 namespace kiln::cpu {
@@ -38,8 +39,11 @@ bool has_small_groups(int64_t groups, const Dims& weights) {
   return weights[0] == groups * size && (size == 1 || (groups > 1 && size > 0 && machine().lanes() % size == 0));
 }
 
+int64_t window_weights_pitch(int64_t outputs) { return odd_lines(outputs * size_of(f32)) / size_of(f32); }
+
 int64_t packed_elements(const ops::Step& use, const ops::Source& weights) {
-  if (is_for_window(use, weights)) return element_count(weights.shape);
+  if (is_for_window(use, weights))
+    return element_count(replaced(weights.shape, 1U, window_weights_pitch(weights.shape[0])));
   Dims shape = as_matrices(use, weights).field.shape;
   shape.back() = round_up(shape.back(), machine().lanes());
   return element_count(shape);
@@ -54,7 +58,7 @@ ops::Source pack_weights(ops::Schedule& schedule, const ops::Step& use, const op
   if (is_for_window(use, weights)) {
     Field field = Field::load(weights, weights.shape);
     field.transpose(joined(subrange(identity_order(rank), 2, rank), {1, 0}));
-    target.strides = row_major_strides(field.shape);
+    target.strides = row_major_strides(replaced(field.shape, 1U << (rank - 1), window_weights_pitch(weights.shape[0])));
     schedule.store_into(field, target);
     return packed;
   }

@@ -24,7 +24,8 @@ class WindowRoutine final : public TaskRoutine {
       spec_.reducer = pooling->reducer;
     else
       spec_.group = static_cast<int>(step.sources[1].shape[1]);
-    spec_.channels = spec_.channel_lanes || spec_.group ? extents_[1] : 0;
+    spec_.channels = spec_.channel_lanes ? extents_[1] : 0;
+    spec_.weights_pitch = spec_.group ? window_weights_pitch(extents_[1]) : 0;
     spec_.stride = geometry_.strides[last_];
     spec_.dilation = geometry_.dilations[last_];
     spec_.pixel_stride = source_.strides[line_axis];
@@ -34,6 +35,8 @@ class WindowRoutine final : public TaskRoutine {
                         : geometry_.kernel[axis] > 1 || needs_clipping(axis))
         looped_axes_.push_back(axis);
     spec_.tap_loops = looped_axes_.size();
+    spec_.long_sums = spec_.reducer == expr::Reducer::sum &&
+                      element_count(geometry_.kernel) * std::max(spec_.group, 1) > 2 * Spec::terms_a_stretch;
     if (last_ > 0 && geometry_.strides[last_ - 1] == 1) line_spacing_ = geometry_.dilations[last_ - 1];
 
     // Over the extents, in bytes. The source moves by the stride for each output.
@@ -100,6 +103,8 @@ class WindowRoutine final : public TaskRoutine {
     return distinct_bytes(source_, source_.shape) + element_count(extents_) * float_bytes;
   }
 
+  bool is_streamed() const { return touched_bytes() > machine().l3_bytes / 6; }
+
   Range taps_of(int axis, int64_t output) const {
     const auto [first, end] = geometry_.taps_inside(axis, output, 0, source_.shape[axis + 2]);
     return {first, end};
@@ -119,7 +124,7 @@ class WindowRoutine final : public TaskRoutine {
 
   void set_taps(const Dims& index, int64_t* arguments) const {
     arguments[Spec::lookahead] = lookahead_;
-    int64_t weights_step = spec_.group * spec_.channels * float_bytes;
+    int64_t weights_step = spec_.group * spec_.weights_pitch * float_bytes;
     for (int axis = last_, loop = spec_.tap_loops - 1; axis >= 0; weights_step *= geometry_.kernel[axis--]) {
       const int64_t pixel_step = source_.strides[axis + 2] * float_bytes;
       arguments[spec_.address(Spec::source)] -= geometry_.pad_before[axis] * pixel_step;
@@ -144,11 +149,14 @@ class WindowRoutine final : public TaskRoutine {
     // With few taps to reuse each load, memory sets the pace, and it is quicker in longer runs of channels.
     const int64_t reuse = ceil_div(taps, spec_.stride) * std::max(spec_.group, 1);
     const bool is_cached = touched_bytes() <= 2 * machine().l2_bytes;
-    if (spec_.channel_lanes && reuse <= 4)
-      spec_.block_vectors = static_cast<int>(
-          std::min<int64_t>(is_cached || taps > 4 ? 2 : 4, ceil_div(spec_.channels, machine().lanes())));
-    const int64_t room =
-        spec_.channel_lanes && spec_.group ? registers - 1 - std::min(taps, registers / 2 - 1) : registers / 2;
+    // Pixels that share a few sets of the cache are evicted before the other half of their lines is read.
+    const bool collides = last_ > 0 && spec_.group == 1 && spec_.pixel_stride % 128 == 0;
+    const int64_t wanted_vectors = reuse > 4 ? 1 + (is_streamed() || collides) : is_cached || taps > 4 ? 2 : 4;
+    if (spec_.channel_lanes)
+      spec_.block_vectors = static_cast<int>(std::min(wanted_vectors, ceil_div(spec_.channels, machine().lanes())));
+    const int64_t room = spec_.block_vectors > 1              ? registers
+                         : spec_.channel_lanes && spec_.group ? registers - 1 - std::min(taps, registers / 2 - 1)
+                                                              : registers / 2;
     block_outputs_ =
         ceil_div(vectors,
                  ceil_div(vectors, std::max<int64_t>(std::min(room, registers * 3 / 4) / spec_.block_vectors, 1))) *
@@ -181,7 +189,7 @@ class WindowRoutine final : public TaskRoutine {
       return;
     // Where loads set the pace, asking twice costs more than it gains unless the lines come from memory.
     const bool has_time = element_count(geometry_.kernel) * spec_.group >= 15;
-    if (touched_bytes() < (has_time ? 2 * machine().l2_bytes : machine().l3_bytes / 6)) return;
+    if (!is_streamed() && !(has_time && touched_bytes() > 2 * machine().l2_bytes)) return;
     spec_.prefetched_pixels = spec_.stride * line_stride;
     for (int axis = 0; axis <= last_; ++axis) {
       const int64_t reach = (geometry_.kernel[axis] - 1) * geometry_.dilations[axis];

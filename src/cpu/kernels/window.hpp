@@ -6,7 +6,7 @@
 namespace kiln::cpu {
 
 /// The longest line of taps that is unrolled. A longer one is a loop, and its source must have been padded.
-inline constexpr int64_t most_unrolled_taps = 32;
+inline constexpr int64_t most_unrolled_taps = 64;
 
 /// Whether the step runs in this nest.
 bool is_window(const ops::Step& step);

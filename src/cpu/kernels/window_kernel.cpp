@@ -99,14 +99,45 @@ class Generator {
         slots.push_back(
             {accumulator_.start(), spec_.channel_lanes ? pixel : 0, spec_.channel_lanes ? channel : pixel, lanes});
       }
-    tap_loop(0, {pointers[Spec::source], pointers[Spec::weights]}, [&](const Pointers& at) {
+    const auto take_taps = [&](const Pointers& at) {
       if (!spec_.channel_lanes) return taps_over_pixels(segment, slots, at);
       for (int member = 0; member < std::max(spec_.group, 1); ++member)
         for (size_t first = 0; first < slots.size(); first += segment.outputs)
           taps_over_channels(segment, std::span(slots).subspan(first, segment.outputs), at, member);
-    });
+    };
+    const Pointers start = {pointers[Spec::source], pointers[Spec::weights]};
+    if (spec_.long_sums)
+      sum_in_stretches(slots, std::ssize(segment.inside) * std::max(spec_.group, 1), start, take_taps);
+    else
+      tap_loop(0, start, take_taps);
     std::ranges::stable_sort(slots, {}, &Epilogue::Slot::row);  // Whole lines are stored together.
     spec_.epilogue.emit(b_, std::span(pointers).subspan(Spec::first_stream), slots);
+  }
+
+  void sum_in_stretches(std::span<const Epilogue::Slot> slots, int64_t terms_a_turn, const Pointers& start,
+                        const std::function<void(const Pointers&)>& body) {
+    const Reg totals = b_.local_memory(static_cast<int>(slots.size()) * machine().vector_bytes),
+              zero = accumulator_.identity();
+    const auto total = [&](size_t slot) {
+      return Address{totals, static_cast<int64_t>(slot) * machine().vector_bytes};
+    };
+    const auto sum = [&](size_t slot) {
+      return b_.op(Op::add, f32, slots[slot].value, b_.load(f32, total(slot), lanes_));
+    };
+    for (size_t slot = 0; slot < slots.size(); ++slot) b_.store(f32, total(slot), zero, lanes_);
+    const Reg fresh = b_.scalar(1 - Spec::terms_a_stretch), excess = b_.variable(fresh);
+    tap_loop(0, start, [&](const Pointers& at) {
+      body(at);
+      b_.advance(excess, terms_a_turn);
+      b_.when(excess, [&] {
+        for (size_t slot = 0; slot < slots.size(); ++slot) {
+          b_.store(f32, total(slot), sum(slot), lanes_);
+          b_.assign(slots[slot].value, zero);
+        }
+        b_.assign(excess, fresh);
+      });
+    });
+    for (size_t slot = 0; slot < slots.size(); ++slot) b_.assign(slots[slot].value, sum(slot));
   }
 
   void tap_loop(int level, const Pointers& start, const std::function<void(const Pointers&)>& body) {
@@ -124,7 +155,7 @@ class Generator {
     return {at[Spec::source], index * spec_.pixel_stride * float_bytes};
   }
   Address weights_at(const Pointers& at, int64_t tap, int member) const {
-    return {at[Spec::weights], (tap * spec_.group + member) * spec_.channels * float_bytes};
+    return {at[Spec::weights], (tap * spec_.group + member) * spec_.weights_pitch * float_bytes};
   }
   void take(Reg state, Reg x, Reg weight) {
     if (weight)
@@ -207,9 +238,9 @@ class Generator {
 
 KernelPointer window_kernel(const Spec& spec) {
   Key key;
-  key << spec.channel_lanes << static_cast<int>(spec.reducer) << spec.group << spec.channels << spec.block_vectors
-      << spec.stride << spec.dilation << spec.pixel_stride << spec.tap_loops << spec.prefetched_pixels << spec.epilogue
-      << std::ssize(spec.segments);
+  key << spec.channel_lanes << static_cast<int>(spec.reducer) << spec.group << spec.channels << spec.weights_pitch
+      << spec.block_vectors << spec.stride << spec.dilation << spec.pixel_stride << spec.tap_loops << spec.long_sums
+      << spec.prefetched_pixels << spec.epilogue << std::ssize(spec.segments);
   for (const Spec::Segment& segment : spec.segments) {
     key << segment.outputs;
     for (const Range& range : segment.inside) key << range.first << range.end;

@@ -23,11 +23,13 @@ struct WindowKernelSpec {
   bool channel_lanes = true;
   expr::Reducer reducer = expr::Reducer::sum;
   int group = 0;  ///< Channels in a group; 0 for pooling, which has no weights.
-  int64_t channels = 0;
+  int64_t channels = 0, weights_pitch = 0;
   int block_vectors = 1;  ///< Of channels.
   int64_t stride = 1, dilation = 1;
   int64_t pixel_stride = 0;  ///< Of the source, in floats.
   int tap_loops = 0;
+  bool long_sums = false;  ///< Whether sums are set aside after each stretch of terms, so as not to drift.
+  static constexpr int64_t terms_a_stretch = 128;
   /// How many source pixels to prefetch for each output pixel. A block visits its channels a line here and a line
   /// there, which the hardware can't foresee, so it asks for later pixels, and the next block's outputs, in memory's
   /// order.

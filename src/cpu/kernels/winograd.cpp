@@ -27,9 +27,9 @@ void emit_transform(Builder& builder, const expr::Formula& formula, const std::f
 }
 
 /// Transforms one tile's channels. Arguments: where point 0 goes, and then the address of each pixel.
-KernelPointer input_kernel(int tile, int64_t channels, int64_t point_bytes) {
+KernelPointer input_kernel(int tile, int64_t channels, int64_t point_bytes, bool prefetches) {
   Key key;
-  return cached_kernel("winograd_input", key << tile << channels << point_bytes, [&](Builder& b) {
+  return cached_kernel("winograd_input", key << tile << channels << point_bytes << prefetches, [&](Builder& b) {
     const expr::Formula formula = winograd_input_formula(tile);
     const int lanes = machine().lanes();
     const Reg offset = b.variable(b.scalar(0)), target = b.variable(b.argument(0));
@@ -37,7 +37,9 @@ KernelPointer input_kernel(int tile, int64_t channels, int64_t point_bytes) {
       emit_transform(
           b, formula,
           [&](int pixel) {
-            return b.load(f32, {b.argument(1 + pixel), 0, offset}, count);
+            const Address address{b.argument(1 + pixel), 0, offset};
+            if (prefetches && pixel % (tile + 2) >= 2) b.prefetch(address + tile * channels * float_bytes, 2);
+            return b.load(f32, address, count);
           },
           [&](int point, Reg value) {
             b.store(f32, {target, point * point_bytes}, value, lanes);
@@ -55,6 +57,7 @@ struct OutputKernelSpec {
   int tile, height, width;  ///< At the image's edge, a tile has fewer outputs.
   int tail;
   int64_t point_bytes;
+  bool prefetches;
   bool repairs;  ///< Whether results that are not finite are replaced by direct sums.
 
   enum Argument {
@@ -70,8 +73,8 @@ struct OutputKernelSpec {
 KernelPointer output_kernel(const OutputKernelSpec& spec, const Epilogue& epilogue, int64_t direct_row_bytes) {
   using Spec = OutputKernelSpec;
   Key key;
-  key << spec.tile << spec.height << spec.width << spec.tail << spec.point_bytes << spec.repairs << direct_row_bytes
-      << epilogue;
+  key << spec.tile << spec.height << spec.width << spec.tail << spec.point_bytes << spec.prefetches << spec.repairs
+      << direct_row_bytes << epilogue;
   return cached_kernel("winograd_output", key, [&](Builder& b) {
     const expr::Formula formula = winograd_output_formula(spec.tile);
     const int lanes = machine().lanes();
@@ -100,6 +103,8 @@ KernelPointer output_kernel(const OutputKernelSpec& spec, const Epilogue& epilog
               value = b.op(Op::select, f32, is_finite, value, b.load(f32, {direct, output * direct_row_bytes}, count));
             }
             slots.push_back({value, column, 0, count});
+            if (spec.prefetches)
+              b.prefetch({line.back(), (column + 2 * spec.tile) * epilogue.streams.back().row_bytes()}, 2);
             if (column + 1 < spec.width) return;
             epilogue.emit(b, line, std::exchange(slots, {}));
             for (int i = 0; i < std::ssize(line); ++i)
@@ -114,9 +119,6 @@ KernelPointer output_kernel(const OutputKernelSpec& spec, const Epilogue& epilog
     b.store(f32, {b.argument(Spec::verdict)}, Accumulator(b, expr::Reducer::sum, f32).across_lanes(verdict, lanes), 1);
   });
 }
-
-/// An odd number of cache lines, so that the points of a tile fall in different sets of the cache.
-int64_t odd_lines(int64_t bytes) { return (ceil_div(bytes, cache_line) | 1) * cache_line; }
 
 class Winograd final : public TaskRoutine {
  public:
@@ -152,7 +154,7 @@ class Winograd final : public TaskRoutine {
                         .b_padded = true,
                         .epilogue = Epilogue::plain({f32, product_pitch_, 1})},
                        whole_vectors, channels_, {Product::Order::streaming});
-    input_kernel_ = input_kernel(tile_, channels_, input_point_bytes_);
+    input_kernel_ = input_kernel(tile_, channels_, input_point_bytes_, is_streamed());
     for (const bool last_row : {false, true})
       for (const bool last_column : {false, true})
         if ((last_row || grid_[1] > 1) && (last_column || grid_[2] > 1))
@@ -201,12 +203,17 @@ class Winograd final : public TaskRoutine {
     threaded = wanted > 1;
   }
 
+  /// Whether the images may come from memory, so that each tile should ask for a later one's pixels.
+  bool is_streamed() const {
+    return (element_count(x_.shape) + element_count(step_.extents)) * float_bytes > machine().l3_bytes / 8;
+  }
+
   KernelPointer finisher(bool last_row, bool last_column, bool repairs) const {
     const auto outputs = [&](bool last, int64_t size) {
       return last ? static_cast<int>((size - 1) % tile_) + 1 : tile_;
     };
     return output_kernel({tile_, outputs(last_row, step_.extents[2]), outputs(last_column, step_.extents[3]),
-                          static_cast<int>(tiling_.columns % lanes_), product_point_bytes_, repairs},
+                          static_cast<int>(tiling_.columns % lanes_), product_point_bytes_, is_streamed(), repairs},
                          epilogue_, product_pitch_ * float_bytes);
   }
 
