@@ -20,8 +20,7 @@ constexpr bool is_float(DType type) { return type <= bf16; }
 constexpr bool is_integer(DType type) { return !is_float(type) && type != boolean; }
 
 constexpr std::string_view name_of(DType type) {
-  constexpr std::string_view names[] = {"f32", "f64", "f16", "bf16", "s8",     "u8",
-                                        "s16", "u16", "s32", "s64",  "boolean"};
+  constexpr std::string_view names[] = {"f32", "f64", "f16", "bf16", "s8", "u8", "s16", "u16", "s32", "s64", "boolean"};
   return names[static_cast<int>(type)];
 }
 

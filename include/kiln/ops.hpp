@@ -62,9 +62,12 @@ KILN_BINARY(bitwise_and, "bitwise_and") KILN_BINARY(bitwise_or, "bitwise_or")  /
 KILN_BINARY(bitwise_xor, "bitwise_xor")
 #undef KILN_UNARY
 #undef KILN_BINARY
-// clang-format on
+    // clang-format on
 
-inline Value operator-(const Value& x) { return neg(x); }
+    inline Value
+    operator-(const Value& x) {
+  return neg(x);
+}
 /// With a tensor as the slope, this is PReLU.
 inline Value leaky_relu(const Value& x, const Operand& slope = 0.01) { return elementwise("leaky_relu", {x, slope}); }
 inline Value elu(const Value& x, const Operand& alpha = 1.0) { return elementwise("elu", {x, alpha}); }

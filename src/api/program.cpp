@@ -13,6 +13,7 @@
 #include "graph/lowering.hpp"
 #include "graph/patterns.hpp"
 #include "graph/plan.hpp"
+#include "graph/relocation.hpp"
 
 namespace kiln {
 namespace {
@@ -229,6 +230,7 @@ class Program::Impl {
       return make_plan(views, given, Aliasing::any, threads);
     for (const auto& [stage, output] : last_copies) schedule.buffers[stage.operands[0].buffer].is_kept = true;
     graph::fuse_steps(schedule, *target_);
+    graph::relocate_copied_buffers(schedule);
     graph::split_into_bands(schedule, target_->cache_bytes());
     for (const auto& [stage, output] : last_copies) schedule.store_into(stage, output);
     return std::make_shared<const Planned>(

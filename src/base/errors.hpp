@@ -43,7 +43,8 @@ void require(bool condition, std::string_view format, const Args&... args) {
 
 template <class... Args>
 std::string text(std::string_view format, const Args&... args) {
-  return [&](const auto&... texts) { return fmt::vformat(format, fmt::make_format_args(texts...)); }(printable(args)...);
+  return
+      [&](const auto&... texts) { return fmt::vformat(format, fmt::make_format_args(texts...)); }(printable(args)...);
 }
 
 }  // namespace kiln

@@ -77,7 +77,8 @@ Expr Formula::load(int operand, DType storage) {
   return add({.op = Op::load, .type = compute_type(storage), .bits = static_cast<uint64_t>(operand)});
 }
 Expr Formula::load_at(int operand, DType storage, Expr offset) {
-  return add({Op::load_at, compute_type(storage), {static_cast<int16_t>(offset.id), -1, -1}, static_cast<uint64_t>(operand)});
+  return add(
+      {Op::load_at, compute_type(storage), {static_cast<int16_t>(offset.id), -1, -1}, static_cast<uint64_t>(operand)});
 }
 Expr Formula::position(int operand, DType type) {
   return add({.op = Op::position, .type = type, .bits = static_cast<uint64_t>(operand)});
@@ -156,7 +157,8 @@ Expr bitcast(Expr x, DType type) { return x.type() == type ? x : make(Op::bitcas
 Expr reduce(Reducer reducer, Expr x) { return unary(Op::reduce, x, static_cast<uint64_t>(reducer)); }
 
 Expr identity(Reducer reducer, Formula& formula, DType type) {
-  if (reducer == Reducer::sum || reducer == Reducer::product) return formula.constant(type, reducer == Reducer::product);
+  if (reducer == Reducer::sum || reducer == Reducer::product)
+    return formula.constant(type, reducer == Reducer::product);
   const bool highest = reducer == Reducer::min;
   if (type == boolean) return formula.constant(type, highest);
   if (is_float(type)) return formula.constant(type, highest ? INFINITY : -INFINITY);

@@ -82,8 +82,10 @@ Bits evaluate_as(const Node& node, Bits a_bits, Bits b_bits, Bits c_bits) {
     case Op::less: return a < b;
     case Op::less_equal: return a <= b;
     default:
-      if constexpr (std::is_floating_point_v<T>) return to_bits(float_arithmetic(node.op, a, b, c));
-      else return to_bits(integer_arithmetic(node.op, a, b, c, static_cast<int>(node.bits)));
+      if constexpr (std::is_floating_point_v<T>)
+        return to_bits(float_arithmetic(node.op, a, b, c));
+      else
+        return to_bits(integer_arithmetic(node.op, a, b, c, static_cast<int>(node.bits)));
   }
 }
 

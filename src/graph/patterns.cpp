@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <map>
 #include <numbers>
 
 #include "expr/scalar.hpp"
@@ -68,7 +69,8 @@ class Rewriter {
 
   Value rewritten(int id) {
     if (node(id).constant) return {new_, new_->add_constant(*node(id).constant)};
-    for (const auto pattern : {&Rewriter::gelu_at, &Rewriter::attention_at, &Rewriter::folded_batch_norm_at})
+    for (const auto pattern :
+         {&Rewriter::gelu_at, &Rewriter::attention_at, &Rewriter::folded_batch_norm_at, &Rewriter::extended_concat_at})
       if (Value value = (this->*pattern)(id)) return value;
     std::vector<Value> inputs;
     for (int input : node(id).inputs) inputs.push_back(copies_[input]);
@@ -198,6 +200,20 @@ class Rewriter {
                                          centred * factor + shift});
   }
 
+  /// A concat that begins with all the parts of an earlier one extends that one, so both can share their memory.
+  Value extended_concat_at(int id) {
+    const std::optional<int> axis = node(id).op->joined_axis();
+    if (!axis) return {};
+    const int earlier = std::exchange(last_concats_.try_emplace(input(id, 0), id).first->second, id);
+    const std::vector<int>&parts = node(id).inputs, &prefix = node(earlier).inputs;
+    if (prefix.size() >= parts.size() || node(earlier).op->joined_axis() != axis ||
+        !std::equal(prefix.begin(), prefix.end(), parts.begin()))
+      return {};
+    std::vector<Value> inputs = {copies_[earlier]};
+    for (int part : std::span(parts).subspan(prefix.size())) inputs.push_back(copies_[part]);
+    return ops::add_node(node(id).op, inputs);
+  }
+
   bool follows_from_constants(int id, int depth = 0) const {
     if (!node(id).op || depth == max_pattern_depth) return node(id).constant.has_value();
     return std::ranges::all_of(node(id).inputs, [&](int input) { return follows_from_constants(input, depth + 1); });
@@ -206,6 +222,7 @@ class Rewriter {
   const ops::Network& old_;
   std::vector<std::vector<int>> readers_;
   std::vector<Value> copies_;
+  std::map<int, int> last_concats_;  ///< By their first part.
   std::shared_ptr<ops::Network> new_ = std::make_shared<ops::Network>();
 };
 

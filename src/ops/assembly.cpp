@@ -13,6 +13,7 @@ class Concat final : public Operator {
   explicit Concat(int axis) : axis_(axis) {}
   std::string_view name() const override { return "concat"; }
   bool copies(int) const override { return true; }
+  std::optional<int> joined_axis() const override { return axis_; }
 
   TensorType infer(Arguments parts) const override {
     Dims shape = parts[0].shape;

@@ -62,6 +62,8 @@ class Operator {
 
   /// Whether it copies this input's elements to its result, unchanged.
   virtual bool copies(int /*input*/) const { return false; }
+  /// For a concat, the axis along which it joins its inputs.
+  virtual std::optional<int> joined_axis() const { return std::nullopt; }
   virtual bool reduces() const { return false; }
   /// The result, where the shapes alone give it. It may hold `unknown_size`.
   virtual std::optional<Tensor> from_shapes(Arguments /*arguments*/) const { return std::nullopt; }

@@ -134,6 +134,14 @@ TEST(Plans, LayoutsChangeOnlyAtTheEdges) {
   }
 }
 
+TEST(Plans, GrowingConcatsCopyNothing) {
+  Network net;
+  std::vector<Value> features = {net.convolve(net.input({1, 3, 20, 20}), 16, 1)};
+  for (int layer = 0; layer < 4; ++layer) features.push_back(net.convolve(concat(features, 1), 8, 3));
+  for (const StepInfo& step : net.plan(reduce_mean(concat(features, 1), {2, 3}), 1))
+    EXPECT_NE(step.nest, "map") << step.operators;
+}
+
 /// Some of four layers whose intermediates are wider than their ends.
 Value wide_block(const Value& x, const std::vector<Value>& weights, int first, int end, Value& skip) {
   const Window padded{.pad_before = {1, 1}, .pad_after = {1, 1}};

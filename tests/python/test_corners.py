@@ -77,3 +77,18 @@ def test_integer_mean_does_not_wrap():
 
 def test_arange_of_large_integers():
     assert kiln.arange(np.array(2**60), 2**60 + 3).tolist() == [2**60, 2**60 + 1, 2**60 + 2]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_growing_concats_share_memory_and_keep_their_values(channels_last):
+    weights = [floats(8, 8 * (layer + 1), 3, 3) / 20 for layer in range(4)]
+
+    def dense_block(x):
+        features = [kiln.relu(x)]
+        for w in weights:
+            features.append(kiln.conv(kiln.relu(kiln.concat(features, 1)), w, padding=1))
+        return kiln.concat(features, 1), kiln.max_pool(features[1], 2), features[2][:, ::-1, 1:]
+
+    x = floats(2, 9, 11, 8).transpose(0, 3, 1, 2) if channels_last else floats(2, 8, 9, 11)
+    for fused, alone in zip(kiln.jit(dense_block)(x), dense_block(x), strict=True):
+        np.testing.assert_allclose(fused, alone, atol=1e-5)
