@@ -109,7 +109,7 @@ TEST(Reduce, LargeSumsOfOneValueDoNotDrift) {
       check(
           random, {x}, [](const auto& x) { return cumsum(x[0], 0); }, sum_bound, fixed);
       check(
-          random, {x}, [](const auto& x) { return matmul(transpose(x[0]), x[0]); }, {.of_terms = 2e-4}, fixed);
+          random, {x}, [](const auto& x) { return matmul(transpose(x[0]), x[0]); }, {.of_terms = 2e-5}, fixed);
     }
   });
 }

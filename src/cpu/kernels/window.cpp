@@ -208,7 +208,13 @@ class WindowRoutine final : public TaskRoutine {
     line_parts_ = spec_.channel_lanes ? std::min(lines, wanted) : extents_[0];
     if (!spec_.channel_lanes) channel_parts_ = std::min(extents_[1], ceil_div(wanted, line_parts_));
     line_parts_ = std::clamp(ceil_div(wanted, channel_parts_), line_parts_, lines);
-    block_parts_ = std::min(blocks_, ceil_div(wanted, line_parts_ * channel_parts_));
+    // Wide lines are cut, so that those under the window stay in the second cache until their last use.
+    const bool slides_down = spec_.channel_lanes && last_ > 0 && geometry_.strides[last_ - 1] == 1;
+    const int64_t window_bytes =
+        slides_down ? (geometry_.kernel[last_ - 1] + 2) * source_.shape.back() * spec_.channels * float_bytes : 0;
+    const int64_t strips =
+        std::min(ceil_div(window_bytes, machine().l2_bytes / 2), extents_.back() / (3 * geometry_.kernel[last_]));
+    block_parts_ = std::min(blocks_, std::max(strips, ceil_div(wanted, line_parts_ * channel_parts_)));
     tasks = line_parts_ * channel_parts_ * block_parts_;
     threaded = wanted > 1;
   }

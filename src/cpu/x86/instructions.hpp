@@ -6,17 +6,15 @@
 #include "cpu/vir/allocator.hpp"
 #include "cpu/vir/function.hpp"
 
+// clang-format off
 // Lists of instructions that share a form, by mnemonic.
 
 // result = a op b, where b may be in memory.
-#define KILN_X86_BINARY(X)                                                                                          \
-  X(vaddps)                                                                                                         \
-  X(vaddpd)                                                                                                         \
-  X(vsubps)                                                                                                         \
-  X(vsubpd)                                                                                                         \
-  X(vmulps) X(vmulpd) X(vdivps) X(vdivpd) X(vminps) X(vminpd) X(vmaxps) X(vmaxpd) X(vandps) X(vorps) X(vxorps)      \
-      X(vpand) X(vpandn) X(vpor) X(vpxor) X(vpaddd) X(vpaddq) X(vpsubd) X(vpsubq) X(vpmulld) X(vpmuludq) X(vpminsd) \
-          X(vpmaxsd) X(vpcmpeqd) X(vpcmpeqq) X(vpcmpgtd) X(vpcmpgtq) X(vpshufb) X(vpermps) X(vunpcklps) X(vunpckhps)
+#define KILN_X86_BINARY(X) \
+  X(vaddps) X(vaddpd) X(vsubps) X(vsubpd) X(vmulps) X(vmulpd) X(vdivps) X(vdivpd) X(vminps) X(vminpd) X(vmaxps) \
+  X(vmaxpd) X(vandps) X(vorps) X(vxorps) X(vpand) X(vpandn) X(vpor) X(vpxor) X(vpaddd) X(vpaddq) X(vpsubd) \
+  X(vpsubq) X(vpmulld) X(vpmuludq) X(vpminsd) X(vpmaxsd) X(vpcmpeqd) X(vpcmpeqq) X(vpcmpgtd) X(vpcmpgtq) \
+  X(vpshufb) X(vpermps) X(vunpcklps) X(vunpckhps)
 // The same, with an immediate.
 #define KILN_X86_BINARY_IMMEDIATE(X) X(vcmpps) X(vcmppd) X(vshufps) X(vblendps) X(vperm2f128)
 #define KILN_X86_UNARY(X) X(vsqrtps) X(vsqrtpd) X(vcvtdq2ps) X(vcvttps2dq)
@@ -24,11 +22,9 @@
   X(vroundps) X(vroundpd) X(vpermilps) X(vpermpd) X(vpslld) X(vpsllq) X(vpsrld) X(vpsrlq) X(vpsrad)
 // From 128 bits or fewer to 256.
 #define KILN_X86_WIDENING(X) \
-  X(vpmovsxbd)               \
-  X(vpmovzxbd)               \
-  X(vpmovsxwd)               \
-  X(vpmovzxwd)               \
-  X(vpmovsxdq) X(vcvtph2ps) X(vcvtps2pd) X(vcvtdq2pd) X(vpbroadcastb) X(vpbroadcastw) X(vbroadcastss) X(vbroadcastsd)
+  X(vpmovsxbd) X(vpmovzxbd) X(vpmovsxwd) X(vpmovzxwd) X(vpmovsxdq) X(vcvtph2ps) X(vcvtps2pd) X(vcvtdq2pd) \
+  X(vpbroadcastb) X(vpbroadcastw) X(vbroadcastss) X(vbroadcastsd)
+// clang-format on
 
 namespace kiln::cpu::x86 {
 
