@@ -1,6 +1,8 @@
 #include <cstdio>
+#include <cstring>
 #include <kiln/program.hpp>
 
+#include "api/views.hpp"
 #include "api/workspaces.hpp"
 #include "base/cache.hpp"
 #include "base/executor.hpp"
@@ -19,77 +21,6 @@ namespace kiln {
 namespace {
 
 constexpr size_t plan_cache_bytes = 256 << 20;
-
-/// The addresses that a tensor's elements lie between.
-struct Extent {
-  intptr_t first, end;
-
-  explicit Extent(const View& view) : first(reinterpret_cast<intptr_t>(view.data)), end(first + size_of(view.dtype)) {
-    for (int axis = 0; axis < view.shape.size(); ++axis) {
-      if (view.shape[axis] <= 0) {
-        end = first;
-        return;
-      }
-      (view.strides[axis] < 0 ? first : end) += view.strides[axis] * (view.shape[axis] - 1) * size_of(view.dtype);
-    }
-  }
-  bool overlaps(const Extent& other) const { return std::max(first, other.first) < std::min(end, other.end); }
-};
-
-/// Small tensors are all alike in this, so that moving one doesn't cost a plan.
-bool starts_a_line(const View& view) {
-  const Extent extent(view);
-  return extent.end - extent.first > (1 << 20) && reinterpret_cast<uintptr_t>(view.data) % cache_line == 0;
-}
-
-/// Ordered by how much care they need.
-enum class Aliasing : uint8_t { none, same_elements, any };
-
-Aliasing aliasing_of(Views inputs, Views outputs) {
-  Aliasing worst = Aliasing::none;
-  for (const View& output : outputs) {
-    const Extent written(output);
-    for (const View& input : inputs) {
-      if (!written.overlaps(Extent(input))) continue;
-      const bool same = input.data == output.data && input.dtype == output.dtype && input.shape == output.shape &&
-                        input.strides == output.strides;
-      worst = std::max(worst, same ? Aliasing::same_elements : Aliasing::any);
-    }
-  }
-  return worst;
-}
-
-/// Whether the schedule is one map that reads inputs of the output's shape only where it writes.
-bool is_safe_in_place(const ops::Schedule& schedule, Views inputs, Views outputs) {
-  if (schedule.steps.size() != 1 || outputs.size() != 1) return false;
-  const ops::Step& step = schedule.steps[0];
-  const auto in_step = [&](const ops::Access& input) {
-    if (input.buffer == ops::Access::no_buffer || schedule.buffers[input.buffer].kind != ops::Buffer::Kind::input)
-      return true;
-    return inputs[schedule.buffers[input.buffer].port].shape != outputs[0].shape ||
-           (input.offset == 0 && input.strides == step.outputs[0].strides);
-  };
-  return step.as<ops::Loops>() && !step.formula.has(expr::Op::load_at) && std::ranges::all_of(step.inputs, in_step);
-}
-
-void check_view(std::string_view role, const Port& port, const View& view, Device device) {
-  require(view.device == device, "{} '{}' is on {}, expected {}", role, port.name, view.device.name(), device.name());
-  require(view.dtype == port.dtype && std::ranges::equal(view.shape, port.shape, may_equal),
-          "{} '{}' is {} {}, expected {} {}", role, port.name, view.dtype, view.shape, port.dtype, port.shape);
-  require(view.strides.size() == view.shape.size(), "{} '{}' has {} strides for the shape {}", role, port.name,
-          view.strides.size(), view.shape);
-  element_count(view.shape);
-}
-
-void check_addresses(std::string_view role, const std::vector<Port>& ports, Views views) {
-  for (size_t i = 0; i < views.size(); ++i) {
-    const auto address = reinterpret_cast<uintptr_t>(views[i].data);
-    if (address != 0 && (address & (size_of(views[i].dtype) - 1)) == 0) [[likely]]
-      continue;
-    require(element_count(views[i].shape) == 0, "{} '{}' has {}", role, ports[i].name,
-            address ? "data that is not aligned to its element size" : "no data");
-  }
-}
 
 std::vector<Port> ports_of(const ops::Network& network, const std::vector<ops::Network::Port>& ports) {
   std::vector<Port> result;

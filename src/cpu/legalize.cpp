@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "cpu/kernels/contraction.hpp"
+#include "cpu/kernels/contraction_problem.hpp"
 #include "cpu/kernels/emit.hpp"
 #include "cpu/kernels/key_split.hpp"
 #include "cpu/kernels/packing.hpp"

@@ -76,9 +76,11 @@ Expr Formula::integer(DType type, int64_t value) { return add({.type = type, .bi
 Expr Formula::load(int operand, DType storage) {
   return add({.op = Op::load, .type = compute_type(storage), .bits = static_cast<uint64_t>(operand)});
 }
-Expr Formula::load_at(int operand, DType storage, Expr offset) {
-  return add(
-      {Op::load_at, compute_type(storage), {static_cast<int16_t>(offset.id), -1, -1}, static_cast<uint64_t>(operand)});
+Expr Formula::load_at(int operand, DType storage, Expr offset, Expr run) {
+  return add({Op::load_at,
+              compute_type(storage),
+              {static_cast<int16_t>(offset.id), static_cast<int16_t>(run.id), -1},
+              static_cast<uint64_t>(operand)});
 }
 Expr Formula::position(int operand, DType type) {
   return add({.op = Op::position, .type = type, .bits = static_cast<uint64_t>(operand)});

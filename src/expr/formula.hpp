@@ -18,7 +18,7 @@ constexpr DType compute_type(DType storage) {
 enum class Op : uint8_t {
   constant,  // `bits` holds the value, in the low bits.
   load,      // This element of operand `bits`.
-  load_at,   // The same, moved by an integer number of elements.
+  load_at,   // The same, moved by an integer number of elements. See Formula::load_at for a second argument.
   position,  // The offset that a load of operand `bits` would use: an index, for an operand with no memory.
 
   // Integers wrap. Integer div and rem truncate, and give 0 for a divisor of 0.
@@ -102,7 +102,9 @@ class Formula {
   Expr constant(DType type, double value);
   Expr integer(DType type, int64_t value);
   Expr load(int operand, DType storage);
-  Expr load_at(int operand, DType storage, Expr offset);
+  /// With `run`, the offset is a load from a table that rises by 0 or 1 at each step, and all `run` elements from
+  /// offset 0 on may be read. `run` is 16 at least, so one vector of them holds what a vector of offsets asks for.
+  Expr load_at(int operand, DType storage, Expr offset, Expr run = {});
   Expr position(int operand, DType type);
 
   /// Copies what `other` needs for its results, and returns those. `replace(id, node)` sees each node, with its

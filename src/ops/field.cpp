@@ -67,8 +67,8 @@ expr::Expr FieldBuilder::load(const Access& access) {
   return formula().load(operand_number(field_.operands, plain), access.dtype);
 }
 
-expr::Expr FieldBuilder::load_at(const Access& access, expr::Expr offset) {
-  return formula().load_at(operand_number(field_.operands, access), access.dtype, offset);
+expr::Expr FieldBuilder::load_at(const Access& access, expr::Expr offset, expr::Expr run) {
+  return formula().load_at(operand_number(field_.operands, access), access.dtype, offset, run);
 }
 
 expr::Expr FieldBuilder::position(int axis, DType type) {

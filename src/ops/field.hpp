@@ -57,7 +57,7 @@ class FieldBuilder {
   expr::Formula& formula() { return field_.formula; }
   expr::Expr take(const Field& field);
   expr::Expr load(const Access& access);
-  expr::Expr load_at(const Access& access, expr::Expr offset);
+  expr::Expr load_at(const Access& access, expr::Expr offset, expr::Expr run = {});
   /// The index along an axis, in s32 or s64.
   expr::Expr position(int axis, DType type);
   /// A size, passed to the kernel when it runs so that a new size needs no new code.

@@ -53,8 +53,8 @@ Expr Lookup::offsets(Field indices, int64_t size, int64_t stride) {
 }
 
 Expr Lookup::load(Expr further) {
-  if (!further.formula) return builder.load_at(base, offset_);
-  return builder.load_at(base, offset_.formula ? offset_ + further : further);
+  if (!further.formula) return builder.load_at(base, offset_, run);
+  return builder.load_at(base, offset_.formula ? offset_ + further : further, run);
 }
 
 namespace {

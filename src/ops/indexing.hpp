@@ -25,7 +25,8 @@ class Lookup {
   expr::Expr load(expr::Expr further = {});
 
   FieldBuilder builder;
-  Access base;  ///< Where offset 0 is, over the domain.
+  expr::Expr run;  ///< As in Formula::load_at.
+  Access base;     ///< Where offset 0 is, over the domain.
 
  private:
   Schedule& schedule_;

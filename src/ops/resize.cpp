@@ -33,6 +33,9 @@ struct AxisSampler {
   }
   double clamped(int64_t output) const { return std::clamp(coordinate(output), 0.0, static_cast<double>(from - 1)); }
 
+  /// Whether neighbouring outputs are clearly less than one input apart.
+  bool rises_slowly() const { return to > 1 && coordinate(1) - coordinate(0) < 0.99; }
+
   int64_t nearest(int64_t output) const {
     const double x = clamped(output);
     switch (resampling.rounding) {
@@ -62,6 +65,10 @@ Field resample(Schedule& schedule, Field& x, std::span<const AxisSampler> sample
   for (const AxisSampler& sampler : samplers) shape[sampler.axis] = sampler.to;
   Lookup lookup(schedule, source, shape);
 
+  if (const AxisSampler& only = samplers[0]; samplers.size() == 1 && source.strides[only.axis] == 1 &&
+                                             only.from >= 16 && only.from < INT32_MAX && only.rises_slowly())
+    lookup.run = lookup.builder.size(only.from, s32);
+
   struct Neighbours {
     Expr lower, upper, weight;
   };
@@ -76,14 +83,21 @@ Field resample(Schedule& schedule, Field& x, std::span<const AxisSampler> sample
          lookup.offsets(sampler.axis, [&](int64_t i) { return std::llround(std::ceil(sampler.clamped(i))); }),
          lookup.table(sampler.axis, sampler.upper_weights(expr::compute_type(x.dtype)))});
   }
-  const std::function<Expr(size_t, Expr)> blend = [&](size_t level, Expr offset) {
-    if (level == axes.size()) return lookup.load(offset);
-    const auto& [lower, upper, weight] = axes[level];
-    const auto part = [&](Expr further) { return blend(level + 1, offset.formula ? offset + further : further); };
-    const Expr first = part(lower) * (1 - weight);
-    return fma(part(upper), weight, first);
-  };
-  Field field = lookup.builder.finish(blend(0, {}), dtype);
+  // Each corner has one weight, which is computed once for all the channels.
+  Expr sum;
+  for (unsigned corner = 0; corner < 1U << axes.size(); ++corner) {
+    Expr offset, share;
+    for (size_t i = 0; i < axes.size(); ++i) {
+      const bool is_upper = corner >> i & 1;
+      const Expr further = is_upper ? axes[i].upper : axes[i].lower,
+                 weight = is_upper ? axes[i].weight : 1 - axes[i].weight;
+      offset = i ? offset + further : further;
+      share = i ? share * weight : weight;
+    }
+    const Expr value = lookup.load(offset);
+    sum = axes.empty() ? value : corner == 0 ? value * share : fma(value, share, sum);
+  }
+  Field field = lookup.builder.finish(sum, dtype);
   field.order = memory_order(source.shape, source.strides);
   return field;
 }

@@ -71,6 +71,16 @@ def test_safe_softmax_keeps_its_rank():
     assert kiln.jit(attend)(floats(2, 4, 3), floats(2, 3, 5), floats(2, 5, 8)).shape == (1, 2, 4, 8)
 
 
+@pytest.mark.parametrize("width", [16, 17, 45])
+@pytest.mark.parametrize("factor", [2, 3])
+def test_upsampling_along_the_contiguous_axis(width, factor):
+    x = floats(2, 3, 4, width)
+    np.testing.assert_array_equal(kiln.resize(x, (2, 3, 4, width * factor)), x.repeat(factor, axis=3))
+    centres = (np.arange(width * factor) + 0.5) / factor - 0.5
+    expected = np.apply_along_axis(lambda row: np.interp(centres, np.arange(width), row), 3, x)
+    np.testing.assert_allclose(kiln.resize(x, (2, 3, 4, width * factor), mode="linear"), expected, atol=1e-6)
+
+
 def test_integer_mean_does_not_wrap():
     assert kiln.reduce_mean(np.broadcast_to(np.full(5000, 200, np.uint8), (5000, 5000))) == 200
 

@@ -125,7 +125,7 @@ class AttentionRoutine final : public TaskRoutine {
   struct Shape {
     int64_t queries, keys;
     bool is_first, is_last, crosses_diagonal;
-    auto operator<=>(const Shape&) const = default;
+    auto operator<=>(const Shape&) const = default;  // NOLINT(modernize-use-nullptr): clang-tidy 14 sees a 0 here.
   };
   struct Block {
     std::unique_ptr<const LoopsRoutine> queries, dots, softmax, values;
@@ -162,7 +162,7 @@ class AttentionRoutine final : public TaskRoutine {
     key_block_ = nest_.causal ? 4 * unit : even_blocks(keys_, query_lanes_ ? 256 : 2048, 4);
     tasks = heads * ceil_div(queries_, query_block_);
     threaded = wanted_tasks(static_cast<double>(heads * std::max(queries_, lanes / 2)) *
-                                static_cast<double>(keys_ * (depth_ + width_) / (2 * lanes)),
+                                static_cast<double>(keys_ * (depth_ + width_)) / static_cast<double>(2 * lanes),
                             threads) > 1;
   }
 

@@ -127,10 +127,9 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
 }
 
 void LoopsRoutine::choose_tasks(const ops::Step& step, int threads) {
-  const double vectors =
-      static_cast<double>(element_count(step.extents) / columns_ * ceil_div(columns_, spec_.lanes()));
-  const int64_t wanted =
-      wanted_tasks(vectors * (static_cast<double>(spec_.operands.size()) + step.formula.cost() / 3.0), threads);
+  const int64_t vectors = element_count(step.extents) / columns_ * ceil_div(columns_, lanes_);
+  const int64_t wanted = wanted_tasks(
+      static_cast<double>(vectors) * (static_cast<double>(spec_.operands.size()) + step.formula.cost() / 3.0), threads);
   const int64_t row_groups = ceil_div(rows_, spec_.row_group);
   const int64_t blocks =
       spec_.along || spec_.fixed_vectors >= 0 ? 1 : std::max<int64_t>(columns_ / (spec_.unroll * spec_.lanes()), 1);
@@ -169,6 +168,8 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
   arguments[Spec::stash] = scratch;
 
   const int64_t groups = spec_.row_group == 1 ? rows.size() : rows.size() / spec_.row_group;
+  // Where one group holds all the rows, the kernel's loop over groups can take the innermost outer axis.
+  const bool repeats = transposes_ && rows_ == spec_.row_group && !outer_extents_.empty();
   Dims index = index_at(outer.first, outer_extents_);
   const auto call = [&](const Kernel& kernel, int64_t first_row, int64_t count) {
     const int64_t spacing = spreads_groups_ ? count : 1, advance = spreads_groups_ ? 1 : spec_.row_group;
@@ -178,13 +179,15 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
       own[Spec::address] =
           operands[i] + offset_of(index, outer_steps_[i]) + first_row * row_step + columns.first * own[Spec::lane_step];
       own[Spec::row_step] = spacing * row_step;
-      own[Spec::group_step] = advance * row_step;
+      own[Spec::group_step] = repeats ? outer_steps_[i].back() : advance * row_step;
     }
     arguments[Spec::rows] = count;
     kernel(arguments);
   };
   for (int64_t position = outer.first; position < outer.end; ++position, next_index(index, outer_extents_)) {
-    call(*kernel_, rows.first, groups);
+    const int64_t count = repeats ? std::min(outer.end - position, outer_extents_.back() - index.back()) : groups;
+    call(*kernel_, rows.first, count);
+    if (repeats) position += count - 1, index.back() += count - 1;
     if (last_rows_kernel_ && rows.end == rows_) call(*last_rows_kernel_, rows.first + groups * spec_.row_group, 1);
   }
 }

@@ -225,10 +225,12 @@ class Generator {
                        std::countr_zero<unsigned>(size_of(spec_.operands[operand].dtype))));
   }
 
+  Reg flattened(const Address& at) {
+    return b_.offset(at.index ? b_.scalar_op(Op::add, at.base, at.index) : at.base, at.offset);
+  }
+
   Reg position(const expr::Node& node, const Place& place) {
-    const Address& at = place.address;
-    const Reg first =
-        b_.splat(node.type, b_.offset(at.index ? b_.scalar_op(Op::add, at.base, at.index) : at.base, at.offset));
+    const Reg first = b_.splat(node.type, flattened(place.address));
     return place.lane_stride == 0 ? first : b_.op(Op::add, node.type, first, lane_offsets(node.bits, node.type));
   }
 
@@ -236,14 +238,24 @@ class Generator {
     return times(b_.first_lane(offsets), size_of(spec_.operands[node.bits].dtype));
   }
 
-  Reg load_at(int id, Place place, Reg offsets) {
+  Reg load_at(int id, Place place, const NodeValues& values) {
     const expr::Node& node = nodes_[id];
+    Reg offsets = values[node.args[0]];
     if (!varies_by_lane_[node.args[0]]) {
       const Reg bytes = row_offsets_.contains(id) ? row_offsets_[id] : offset_bytes(node, offsets);
       place.address.index = place.address.index ? b_.scalar_op(Op::add, place.address.index, bytes) : bytes;
       return load(b_, place);
     }
     const DType type = nodes_[node.args[0]].type;
+    const expr::Node& table = nodes_[node.args[0]];
+    if (node.arity() == 2 && formula_.width() == float_bytes && place.lane_stride == 0 && table.op == Op::load &&
+        spec_.operands[table.bits].lanes == Lanes::contiguous) {
+      const Reg first =
+          b_.scalar_op(Op::min, b_.first_lane(offsets), b_.offset(b_.first_lane(values[node.args[1]]), -lanes_));
+      const Reg run = b_.load(
+          place.dtype, {b_.scalar_op(Op::add, flattened(place.address), times(first, size_of(place.dtype)))}, lanes_);
+      return b_.permute(run, b_.op(Op::sub, s32, offsets, b_.splat(s32, first)));
+    }
     if (place.lane_stride != 0) offsets = b_.op(Op::add, type, offsets, lane_offsets(node.bits, type));
     return b_.gather(place.dtype, place.address, offsets, place.lanes);
   }
@@ -260,7 +272,7 @@ class Generator {
       }
       const Place place = place_of(node.bits, pointers, slot);
       if (node.op == Op::load) return load(b_, place);
-      return node.op == Op::position ? position(node, place) : load_at(id, place, values[index][node.args[0]]);
+      return node.op == Op::position ? position(node, place) : load_at(id, place, values[index]);
     });
   }
 

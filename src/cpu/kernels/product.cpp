@@ -19,9 +19,9 @@ double tile_cycles(int64_t rows, int64_t vectors) {
 }  // namespace
 
 double Tiling::cycles() const {
-  const int64_t vectors = ceil_div(columns, machine().lanes());
+  const int64_t vectors = ceil_div(columns, machine().lanes()), wide_tiles = vectors / tile_vectors;
   const auto row_of_tiles = [&](int height) {
-    return static_cast<double>(vectors / tile_vectors) * tile_cycles(height, tile_vectors) +
+    return static_cast<double>(wide_tiles) * tile_cycles(height, tile_vectors) +
            tile_cycles(height, vectors % tile_vectors);
   };
   return static_cast<double>(tall_tiles()) * row_of_tiles(tile_rows) +

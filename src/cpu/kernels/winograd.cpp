@@ -322,7 +322,8 @@ int choose_winograd_tile(const ops::Step& step, bool constant_weights) {
     const auto vectors = static_cast<double>(tiles * points * (ceil_div(inputs, lanes) + ceil_div(outputs, lanes)));
     return products + 4 * vectors + (constant_weights ? 0 : weights);
   };
-  return std::ranges::min({0, 2, 4}, {}, cycles);
+  constexpr std::array tiles = {0, 2, 4};
+  return *std::ranges::min_element(tiles, {}, cycles);
 }
 
 Dims winograd_weights_shape(const ops::Step& step, int tile) {

@@ -154,6 +154,12 @@ Reg Builder::shuffle(Reg x, std::span<const int> pattern) {
       {.code = Code::shuffle, .type = type, .lanes = lanes, .args = {x, function_.table(s32, numbers)}});
 }
 
+Reg Builder::permute(Reg x, Reg numbers) {
+  const DType type = function_[x].type;
+  return define_vector(
+      {.code = Code::permute, .type = type, .lanes = checked_lanes(type, function_.lanes(s32)), .args = {x, numbers}});
+}
+
 Reg Builder::variable(Reg initial) {
   const Reg result = function_.add({Value::variable, function_[initial].vector, function_[initial].type});
   assign(result, initial);

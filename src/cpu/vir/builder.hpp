@@ -64,6 +64,8 @@ class Builder {
   Reg op(expr::Op op, DType type, Reg a, Reg b = {}, Reg c = {}, uint64_t bits = 0);
   /// Lane i of the result is lane pattern[i] of x; further lanes are unspecified.
   Reg shuffle(Reg x, std::span<const int> pattern);
+  /// The same for f32 or s32, by an s32 vector of lane numbers, which count modulo the number of lanes.
+  Reg permute(Reg x, Reg numbers);
 
   // Variables are the registers that may change. Every other register is set once, and is not used after the loop or
   // branch in which it was made. Arguments and constants may be used anywhere.

@@ -68,6 +68,7 @@ Reg Expander::expand(const Instruction& instruction) {
     case Code::splat: return splat(type, a);
     case Code::op: return expand_operation(instruction);
     case Code::shuffle: return expand_shuffle(instruction);
+    case Code::permute: return permute(a, instruction.args[1]);
     case Code::load: return load(type, address, lanes);
     case Code::load_strided:
       return load_elements(type, std::span<const Address>(strided(address, a, lanes)).first(lanes));

@@ -40,6 +40,7 @@ class Expander {
   virtual Reg splat(DType type, Reg scalar) = 0;
   /// The pattern is in 32-bit lanes.
   virtual Reg shuffle(Reg x, std::span<const int> pattern) = 0;
+  virtual Reg permute(Reg x, Reg numbers) = 0;
   /// Any operation of a formula but convert, bitcast and narrow. `type` is that of the values, not of a mask.
   virtual Reg operate(Op op, DType type, Reg a, Reg b, Reg c, int places) = 0;
   virtual Reg convert(DType from, DType to, Reg x) = 0;

@@ -80,6 +80,7 @@ enum class Code : uint8_t {
   column,  // Column `immediate` of the `lanes` rows just named.
   op,
   shuffle,  // The second argument is a table of s32 lane numbers.
+  permute,  // It is any s32 vector.
 
   native,  // Only after expansion: `opcode` means something to the emitter.
 };

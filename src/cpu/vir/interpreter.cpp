@@ -130,8 +130,9 @@ class Interpreter {
       case Code::splat: return fill(function_.lanes(type), [bits = scalar(a)](int) { return bits; });
       case Code::broadcast: return fill(function_.lanes(type), [bits = load(0)](int) { return bits; });
       case Code::shuffle:
+      case Code::permute:
         for (int i = 0; i < instruction.lanes; ++i)
-          set_lane(result, type, i, lane(a, type, static_cast<int>(lane(b, s32, i))));
+          set_lane(result, type, i, lane(a, type, static_cast<int>(lane(b, s32, i) % function_.lanes(type))));
         return result;
       case Code::op: {
         const DType source = instruction.source, others = instruction.op == expr::Op::select ? type : source;

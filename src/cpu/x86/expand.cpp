@@ -204,8 +204,10 @@ class Avx2Expander final : public Expander {
     if (matches([&](int i) { return (pattern[i & ~1] & ~1) + (i & 1); })) return unary(vpermpd, x, selector(2));
     std::array<uint64_t, vector_bytes / 4> numbers = {};
     std::ranges::copy(pattern, numbers.begin());
-    return binary(vpermps, function_.table(s32, numbers), x);
+    return permute(x, function_.table(s32, numbers));
   }
+
+  Reg permute(Reg x, Reg numbers) override { return binary(vpermps, numbers, x); }
 
   Reg operate(Op op, DType type, Reg a, Reg b, Reg c, int places) override {
     const bool wide = lane_bytes(type) == 8, real = is_float(type);
