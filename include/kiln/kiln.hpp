@@ -1,6 +1,7 @@
 // Everything that a program needs to build, compile and run a graph.
 #pragma once
 
+#include <kiln/decoding.hpp>
 #include <kiln/device.hpp>
 #include <kiln/dims.hpp>
 #include <kiln/dtype.hpp>

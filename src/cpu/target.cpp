@@ -31,6 +31,8 @@ class HostRoutine final : public TaskRoutine {
     const auto* source = reinterpret_cast<const std::byte*>(operands[0]);
     if (step_.as<ops::Scan>())
       scan(step_, source, reinterpret_cast<std::byte*>(operands[1]));
+    else if (step_.as<ops::Append>())
+      append(step_, source, reinterpret_cast<const std::byte*>(operands[1]), reinterpret_cast<std::byte*>(operands[2]));
     else
       check_indices(step_, source);
   }

@@ -41,10 +41,11 @@ StepInfo describe(const ops::Step& step, const ops::Network& network) {
     const Dims& k = step.sources[1].shape;
     info.nest = "attention";
     info.problem += text(" keys {}x{}{}", k[k.size() - 2], k.back(), attention->causal ? " causal" : "");
+    if (attention->cached) info.problem += " cached";
     flops_each =
         2 * k[k.size() - 2] * (k.back() + step.extents.back()) / step.extents.back() / (attention->causal ? 2 : 1);
   } else {
-    info.nest = step.as<ops::Scan>() ? "scan" : "check";
+    info.nest = step.as<ops::Scan>() ? "scan" : step.as<ops::Append>() ? "append" : "check";
   }
   info.flops = static_cast<double>(flops_each) * static_cast<double>(element_count(step.extents));
 

@@ -27,8 +27,10 @@ Dims batch_beside(const Dims& q, const Dims& shape) {
 TensorType ScaledAttention::infer(Arguments arguments) const {
   const Dims &q = arguments[0].shape, &k = arguments[1].shape, &v = arguments[2].shape;
   require_f32_or_narrower(arguments[0].dtype, "q");
-  require_same_type(arguments[0].dtype, arguments[1].dtype, "k");
-  require_same_type(arguments[0].dtype, arguments[2].dtype, "v");
+  if (!nest_.cached) {
+    require_same_type(arguments[0].dtype, arguments[1].dtype, "k");
+    require_same_type(arguments[0].dtype, arguments[2].dtype, "v");
+  }
   require(q.size() >= 2 && k.size() >= 2 && v.size() >= 2, "q, k and v are {}, {} and {}, expected rank 2 or more", q,
           k, v);
   require(may_equal(q.back(), k.back()), "q {} and k {} differ in head size", q, k);
@@ -40,7 +42,20 @@ TensorType ScaledAttention::infer(Arguments arguments) const {
 
   Dims scores = joined(broadcast_shapes(broadcast_shapes(batch_of(q), batch_beside(q, k)), batch_beside(q, v)),
                        {positions_of(q), positions_of(k)});
-  for (const Argument& operand : arguments.subspan(3)) scores = broadcast_shapes(scores, operand.shape);
+  if (nest_.cached) {
+    for (const Argument& fresh : arguments.last(2))
+      require(may_equal(positions_of(fresh.shape), positions_of(q)), "q {} and the new k or v {} differ in length", q,
+              fresh.shape);
+    arguments = arguments.first(sources_);
+    for (const Argument& scales : arguments.last(nest_.cache_sources()).first(nest_.cache_sources() - 1))
+      require(may_equal(positions_of(scales.shape), positions_of(k)),
+              "the cache {} and its scales {} differ in capacity", k, scales.shape);
+    require(!(positions_of(k) == 0 && positions_of(q) > 0), "the cache {} has no room", k);
+  }
+  for (const Argument& operand : arguments.first(arguments.size() - nest_.cache_sources()).subspan(3))
+    scores = broadcast_shapes(scores, operand.shape);
+  require(!nest_.cached || (scores.size() == q.size() && may_equal(positions_of(scores), positions_of(q))),
+          "the mask does not broadcast to q {} and the cache {}", q, k);
   require(may_equal(scores.back(), positions_of(v)), "the mask has {} columns, but there are {} keys", scores.back(),
           positions_of(v));
   scores.back() = v.back();
@@ -64,14 +79,16 @@ Field ScaledAttention::lower(const Lowering& lowering) const {
   };
 
   Step step{nest_, group > 1 ? split(shape, heads_of(k), group) : shape};
-  for (int i = 0; i < std::ssize(lowering.fields); ++i) {
+  const int sources = std::min(static_cast<int>(lowering.fields.size()), sources_);
+  for (int i = 0; i < sources; ++i) {
     // Heads of size 0 score as if they held one 0.
-    Field nothing = Field::constant(f32, {1, 1}, 0);
-    Source source =
-        schedule.source(i < 2 && q.back() == 0 ? nothing : lowering.field(i), i < 3 ? f32 : lowering.field(i).dtype);
-    const bool is_key_or_value = i == 1 || i == 2;
-    Dims full = replaced(shape, 1U << (shape.size() - 1), i < 3 ? source.shape.back() : keys);
-    if (is_key_or_value) full[full.size() - 2] = keys;
+    Field nothing = Field::constant(dtype, {1, 1}, 0);
+    Field& field = i < 2 && q.back() == 0 ? nothing : lowering.field(i);
+    Source source = schedule.source(field, field.dtype);
+    const bool is_of_cache = i >= sources - nest_.cache_sources(), is_past = nest_.cached && i == sources - 1;
+    const bool is_key_or_value = i == 1 || i == 2 || is_of_cache;
+    Dims full = replaced(shape, 1U << (shape.size() - 1), i < 3 || is_of_cache ? source.shape.back() : keys);
+    if (is_key_or_value) full[full.size() - 2] = is_past ? 1 : keys;
     source.strides = broadcast_strides(source.shape, source.strides, full);
     source.shape = full;
     if (group > 1) {
@@ -82,6 +99,8 @@ Field ScaledAttention::lower(const Lowering& lowering) const {
     }
     step.sources.push_back(source);
   }
+  // The one new position comes after all that the cache holds.
+  if (nest_.cached && positions_of(shape) == 1) std::get<Attention>(step.nest).causal = false;
   if (default_scale_) {
     expr::Formula scaled;
     const double scale = 1 / std::sqrt(static_cast<double>(std::max<int64_t>(q.back(), 1)));
@@ -100,10 +119,12 @@ Field ScaledAttention::lower(const Lowering& lowering) const {
   return schedule.reshaped(field, shape);
 }
 
-}  // namespace ops
-
-Value attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options) {
-  ops::Attention nest{.causal = options.causal, .zeros = ops::Attention::Zeros::fully_masked};
+Value add_attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options,
+                    const std::vector<Value>& cache) {
+  Attention nest{.causal = options.causal,
+                 .zeros = Attention::Zeros::fully_masked,
+                 .cached = !cache.empty(),
+                 .scaled = cache.size() > 3};
   std::vector<Value> inputs = {q, k, v};
   expr::Expr score = nest.score.load(0, f32);
   if (options.scale) score = score * *options.scale;
@@ -116,7 +137,15 @@ Value attention(const Value& q, const Value& k, const Value& v, const AttentionO
     inputs.push_back(options.mask);
   }
   nest.score.results = {score.id};
-  return ops::add_node<ops::ScaledAttention>(inputs, std::move(nest), !options.scale);
+  const int sources = static_cast<int>(inputs.size()) + nest.cache_sources();
+  inputs.insert(inputs.end(), cache.begin(), cache.end());
+  return add_node<ScaledAttention>(inputs, std::move(nest), !options.scale, sources);
+}
+
+}  // namespace ops
+
+Value attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options) {
+  return ops::add_attention(q, k, v, options, {});
 }
 
 }  // namespace kiln

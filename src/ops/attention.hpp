@@ -4,19 +4,25 @@
 
 namespace kiln::ops {
 
-/// Inputs: q, k, v, and then the score's operands from 1 on.
+/// Inputs: the nest's sources. Over a cache, the new keys and values follow, for their shapes.
 class ScaledAttention final : public Operator {
  public:
   /// With `default_scale`, q . k is divided by the root of the head size before the score's formula sees it.
-  ScaledAttention(Attention nest, bool default_scale) : nest_(std::move(nest)), default_scale_(default_scale) {}
+  ScaledAttention(Attention nest, bool default_scale, int sources = INT32_MAX)
+      : nest_(std::move(nest)), default_scale_(default_scale), sources_(sources) {}
   std::string_view name() const override { return "attention"; }
-  Role role(int) const override { return Role::stored; }
+  Role role(int input) const override { return input < sources_ ? Role::stored : Role::shape; }
   TensorType infer(Arguments arguments) const override;
   Field lower(const Lowering& lowering) const override;
 
  private:
   Attention nest_;
   bool default_scale_;
+  int sources_;
 };
+
+/// `cache` is empty, or holds the inputs that follow the score's operands.
+Value add_attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options,
+                    const std::vector<Value>& cache);
 
 }  // namespace kiln::ops

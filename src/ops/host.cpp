@@ -1,6 +1,7 @@
 #include "ops/host.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/float_mode.hpp"
 #include "expr/scalar.hpp"
@@ -153,6 +154,24 @@ void check_indices(const Step& step, const std::byte* indices) {
         expr::integer_of(source.dtype, expr::load_element(source.dtype, element_at(indices, source, index)));
     require(value >= -size && value < size, "index {} is out of range for an axis of size {}", value, size);
   } while (next_index(index, step.extents));
+}
+
+void append(const Step& step, const std::byte* source, const std::byte* lengths, std::byte* target) {
+  const Access &from = step.sources[0], &length = step.sources[1], &to = step.outputs[0];
+  const int last = step.extents.size() - 1;
+  const int64_t capacity = step.as<Append>()->capacity, positions = step.extents[last - 1];
+  const bool by_rows = from.strides[last] == 1 && to.strides[last] == 1;
+  const Dims pieces = replaced(step.extents, AxisSet{by_rows} << last, 1);
+  const size_t bytes = (by_rows ? step.extents[last] : 1) * size_of(to.dtype);
+  Dims index = Dims::filled(pieces.size(), 0);
+  do {
+    const int64_t start =
+        expr::integer_of(length.dtype, expr::load_element(length.dtype, element_at(lengths, length, index)));
+    require(start >= 0 && start <= capacity - positions,
+            "cached_attention: {} new positions do not fit a cache of length {} and capacity {}", positions, start,
+            capacity);
+    std::memmove(element_at(target, to, index, start * to.strides[last - 1]), element_at(source, from, index), bytes);
+  } while (next_index(index, pieces));
 }
 
 void scan(const Step& step, const std::byte* source, std::byte* target) {

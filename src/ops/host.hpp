@@ -16,6 +16,7 @@ std::optional<Tensor> evaluate_on_host(const Operator& op, Arguments arguments, 
 
 /// The nests that are plain C++ on any CPU.
 void check_indices(const Step& step, const std::byte* indices);
+void append(const Step& step, const std::byte* source, const std::byte* lengths, std::byte* target);
 void scan(const Step& step, const std::byte* source, std::byte* target);
 
 }  // namespace kiln::ops

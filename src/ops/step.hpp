@@ -73,7 +73,7 @@ struct Pooling {
 };
 
 /// Extents [batch..., queries, value size]. Sources: q, k and v, each [batch..., positions, size], and then the
-/// score's operands from 1 on, each [batch..., queries, keys].
+/// score's operands from 1 on, each [batch..., queries, keys]. The nest converts q, k and v to f32.
 struct Attention {
   /// Which rows give zeros, where a plain softmax gives NaN.
   enum class Zeros : uint8_t { none, fully_masked, every_nan };
@@ -81,7 +81,22 @@ struct Attention {
   expr::Formula score;  ///< Operand 0 is q . k.
   bool causal = false;
   Zeros zeros = Zeros::none;
+  /// The last source is an integer "past", [batch..., 1, 1]. Only the keys below past + queries may be read, and with
+  /// `causal`, query i sees keys 0 to past + i.
+  bool cached = false;
+  /// The two sources before that are f32 [batch..., keys, 1], by which the keys and the values are multiplied.
+  bool scaled = false;
+
+  /// How many sources follow the score's operands.
+  int cache_sources() const { return cached + 2 * scaled; }
   friend bool operator==(const Attention&, const Attention&) = default;
+};
+
+/// Extents and source 0 [batch..., positions, size]. Copies that into the output, further along the positions by
+/// source 1, an integer [batch..., 1, 1]. Throws unless all of them then lie from 0 up to the capacity.
+struct Append {
+  int64_t capacity = 0;
+  friend bool operator==(const Append&, const Append&) = default;
 };
 
 /// Running sums of the source.
@@ -97,7 +112,7 @@ struct IndexCheck {
 };
 
 struct Step {
-  std::variant<Loops, Matmul, Convolution, Pooling, Attention, Scan, IndexCheck> nest;
+  std::variant<Loops, Matmul, Convolution, Pooling, Attention, Append, Scan, IndexCheck> nest;
   Dims extents;  ///< Never empty of elements.
   std::vector<Source> sources;
   /// One result for each output. In any nest but Loops this is the epilogue: its operand 0 is the nest's own

@@ -1,4 +1,5 @@
 // Attention and rotary position embeddings.
+#include <kiln/decoding.hpp>
 #include <limits>
 
 #include "../node.hpp"
@@ -80,21 +81,10 @@ Results convert_rotary_embedding(const Node& node) {
     return unsqueeze(node.optional(3) ? gather(node.input(input, 2), node.input(3, 2)) : node.input(input, 3), {1});
   };
   const Value cosine = table(1);
-  const Value sine = table(2);
-  const bool is_partial = node.integer("rotary_embedding_dim", 0) != 0;
-  const bool is_interleaved = node.flag("interleaved");
-  const Value width = is_partial ? integer(node.graph(), node.positive("rotary_embedding_dim")) : size_at(x, 3);
-  const Value zero = integer(node.graph(), 0);
-  const Value rotated = is_partial ? slice_axis(x, 3, zero, width) : x;
-  const Value real = is_interleaved ? slice(rotated, {3}, {0}, {INT64_MAX}, {2}) : slice_axis(x, 3, zero, width / 2);
-  const Value imaginary =
-      is_interleaved ? slice(rotated, {3}, {1}, {INT64_MAX}, {2}) : slice_axis(x, 3, width / 2, width);
-  const Value first = cosine * real - sine * imaginary;
-  const Value second = sine * real + cosine * imaginary;
-  Value y = is_interleaved ? reshape_to(concat({unsqueeze(first, {4}), unsqueeze(second, {4})}, 4), sizes_of(rotated))
-                           : concat({first, second}, 3);
-  if (is_partial) y = concat({y, slice_axis(x, 3, width, size_at(x, 3))}, 3);
-  return join_heads(node, y);
+  const int64_t width = node.integer("rotary_embedding_dim", 0) ? node.positive("rotary_embedding_dim") : x.shape()[3];
+  if (const int64_t pairs = cosine.shape().back(); pairs != dynamic && width != dynamic && 2 * pairs != width)
+    invalid("its cosines have shape {}; expected {} on the last axis", to_string(node[1].shape()), width / 2);
+  return join_heads(node, rotary_embedding(x, cosine, table(2), node.flag("interleaved")));
 }
 
 }  // namespace

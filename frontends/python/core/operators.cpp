@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
+#include <kiln/decoding.hpp>
 #include <kiln/ops.hpp>
 
 #include "bindings.hpp"
@@ -95,6 +96,7 @@ void bind_operators(nb::module_& module) {
   BIND(softmax) BIND(log_softmax) BIND(layer_norm) BIND(rms_norm) BIND(group_norm) BIND(instance_norm)
   BIND(batch_norm) BIND(lrn)
   BIND(matmul) BIND(conv) BIND(conv_transpose) BIND(max_pool) BIND(average_pool) BIND(resize) BIND(rescale)
+  BIND(rotary_embedding)
 #undef BIND
       // clang-format on
       ops.def("batch_norm_training", [](const Value& x, const Value& scale, const Value& shift, double epsilon) {
@@ -107,6 +109,14 @@ void bind_operators(nb::module_& module) {
         return attention(q, k, v, {.mask = mask, .causal = causal, .scale = scale});
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("scale").none());
+  ops.def(
+      "cached_attention",
+      [](const Value& q, const Value& k, const Value& v, const std::vector<Value>& cache, const Value& mask,
+         bool causal, std::optional<double> scale) {
+        return cached_attention(q, k, v, {cache.at(0), cache.at(1), cache.at(2), cache.at(3), cache.at(4)},
+                                {.mask = mask, .causal = causal, .scale = scale});
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("scale").none());
 }
 
 }  // namespace kiln::python

@@ -7,6 +7,7 @@ one program. `kiln.onnx` runs ONNX models.
 from kiln import _core, _indexing  # noqa: F401
 from kiln import onnx as onnx
 from kiln._core import DType as DType
+from kiln._decoding import *  # noqa: F403
 from kiln._elementwise import *  # noqa: F403
 from kiln._errors import Error as Error
 from kiln._graph import Graph as Graph

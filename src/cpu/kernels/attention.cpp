@@ -8,6 +8,7 @@
 #include "cpu/kernels/loops.hpp"
 #include "cpu/kernels/product.hpp"
 #include "expr/math.hpp"
+#include "expr/scalar.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -21,34 +22,58 @@ enum SourceIndex { queries_source, keys_source, values_source, first_score_sourc
 
 Access in_memory(DType dtype, const Dims& strides) { return {0, dtype, 0, strides}; }
 
-std::unique_ptr<const LoopsRoutine> copier(DType dtype, const Dims& extents, const Dims& from, const Dims& to) {
-  ops::Step step{ops::Loops{}, extents, {}, {}, {in_memory(dtype, from)}, {in_memory(dtype, to)}};
-  step.formula.results = {step.formula.load(0, dtype).id};
+/// The keys of one part of a cache. Parts are even, but none is so short that combining it would outweigh it.
+Range part_of_cache(int64_t length, int64_t parts, int64_t part) {
+  const int64_t size = std::max<int64_t>(round_up(ceil_div(length, parts), 64), 256);
+  return {part * size, std::min((part + 1) * size, length)};
+}
+
+/// Copies rows, and converts them. With a `scale_stride`, its second operand has a factor for each row.
+std::unique_ptr<const LoopsRoutine> copier(const Dims& extents, const Access& from, const Access& to,
+                                           std::optional<int64_t> scale_stride = {}) {
+  ops::Step step{ops::Loops{}, extents, {}, {}, {from}, {to}};
+  Expr element = step.formula.load(0, from.dtype);
+  if (from.dtype != to.dtype) element = convert(element, to.dtype);
+  if (scale_stride) {
+    step.inputs.push_back(in_memory(f32, {*scale_stride, 0}));
+    element = element * step.formula.load(1, f32);
+  }
+  step.formula.results = {element.id};
   return std::make_unique<const LoopsRoutine>(std::move(step), 1);
 }
 
 /// With many queries, a vector holds queries: the scores are k q', keys are broadcast where they lie, and the softmax
-/// needs no sums across lanes. With few, a vector holds keys, and each score is a dot product.
+/// needs no sums across lanes. With few, a vector holds keys, and each score is a dot product. The products read
+/// narrow keys and values from an f32 copy of the block at hand.
 class AttentionRoutine final : public TaskRoutine {
  public:
   AttentionRoutine(const ops::Step& step, int threads)
       : nest_(*step.as<ops::Attention>()),
         sources_(step.sources),
         outputs_(step.outputs),
-        is_partial_(outputs_.size() > 1) {
+        is_partial_(outputs_.size() > 1),
+        scores_end_(sources_.size() - nest_.cache_sources()) {
     const int rank = step.extents.size();
     batch_ = subrange(step.extents, 0, rank - 2);
-    queries_ = step.extents[rank - 2];
+    new_keys_ = queries_ = step.extents[rank - 2];
     keys_ = sources_[keys_source].shape[rank - 2];
     depth_ = sources_[keys_source].shape[rank - 1];
     width_ = step.extents[rank - 1];
-    if (nest_.causal) keys_ = std::min(keys_, queries_);
+    if (nest_.causal && !nest_.cached) keys_ = std::min(keys_, queries_);
     if (queries_ == 1 && !nest_.causal) make_queries_of_heads();
     batch_order_ = memory_order(batch_, subrange(sources_[keys_source].strides, 0, rank - 2));
+    // A short cache fills only its first parts, and those should not all fall to one thread.
+    if (nest_.cached && is_partial_)
+      std::rotate(batch_order_.begin(), std::ranges::find(batch_order_, 0) + 1, batch_order_.end());
     choose_blocks(threads);
     lay_out_scratch();
+    if (nest_.cached) {
+      // The blocks depend on the length, so they are made as they are met. None stashes more than 8 vectors a key.
+      stash_at_ = reserve_scratch(8 * std::max(key_block_, depth_) * machine().vector_bytes);
+      return;
+    }
     for (int64_t query = 0; query < queries_; query += query_block_)
-      for_each_key_block(query, [&](int64_t, const Shape& shape) {
+      for_each_key_block(query, 0, {0, keys_}, [&](int64_t, const Shape& shape) {
         if (!blocks_.contains(shape)) blocks_.emplace(shape, make_block(shape));
       });
     int64_t stash = 0;
@@ -76,14 +101,31 @@ class AttentionRoutine final : public TaskRoutine {
       routine.run_all(std::array{from, to}.data(), 0);
     };
 
-    for_each_key_block(query, [&](int64_t key, const Shape& shape) {
-      const Block& block = blocks_.at(shape);
+    // Gives the address of a block's keys or values for a product.
+    const auto rows_at = [&](const LoopsRoutine* routine, size_t source, int64_t key, int64_t place) {
+      if (!routine) return address(source, key, 0);
+      const Pointer scales = nest_.scaled ? address(scales_of(source), key, 0) : scratch + place;
+      routine->run_all(std::array{address(source, key, 0), scales, scratch + place}.data(), 0);
+      return scratch + place;
+    };
+    int64_t past = 0;
+    Range keys{0, keys_};
+    if (nest_.cached) {
+      const DType type = sources_.back().dtype;
+      past = expr::integer_of(
+          type, expr::load_element(type, reinterpret_cast<const void*>(address(sources_.size() - 1, 0, 0))));
+      keys.end = std::min(past + new_keys_, keys_);
+      if (is_partial_) keys = part_of_cache(keys.end, batch_[0], index[0]);
+    }
+    for_each_key_block(query, past, keys, [&](int64_t key, const Shape& shape) {
+      const std::shared_ptr<const Block> met = nest_.cached ? meet_block(shape) : nullptr;
+      const Block& block = met ? *met : blocks_.at(shape);
       const Pointer scores = scratch + scores_at_;
       if (query_lanes_) {
         if (shape.is_first && shape.queries != lanes_for(shape.queries))  // Stale bytes could be denormal, and slow.
           std::memset(reinterpret_cast<void*>(scratch + queries_at_), 0, maxima_at_ - queries_at_);
         if (shape.is_first) copy(*block.queries, address(queries_source, query, 0), scratch + queries_at_);
-        Product::Addresses at = {address(keys_source, key, 0), scratch + queries_at_};
+        Product::Addresses at = {rows_at(block.keys.get(), keys_source, key, keys_at_), scratch + queries_at_};
         size_t stream = TileKernelSpec::first_stream;
         for (size_t i = 0; i < block.masks.size(); ++i, ++stream) {
           at[stream] = address(first_score_source + i, query, key);
@@ -94,26 +136,31 @@ class AttentionRoutine final : public TaskRoutine {
         block.scores.run(at, address(values_source, key, 0));
       } else {
         Pointer at[graph::max_operands] = {address(queries_source, query, 0), address(keys_source, key, 0)};
-        for (size_t i = first_score_source; i < sources_.size(); ++i) at[i - 1] = address(i, query, key);
-        at[sources_.size() - 1] = scores;
+        for (size_t i = first_score_source; i < scores_end_; ++i) at[i - 1] = address(i, query, key);
+        if (nest_.scaled) at[scores_end_ - 1] = address(scales_of(keys_source), key, 0);
+        at[scores_end_ - 1 + nest_.scaled] = scores;
         block.dots->run_all(at, scratch + stash_at_);
       }
 
       const Pointer maxima = scratch + maxima_at_, totals = scratch + totals_at_, decays = scratch + decays_at_,
                     sums = scratch + sums_at_;
-      block.softmax->run_all(std::array{scores, maxima, totals, key, query, scores, maxima, totals, decays}.data(),
+      const int64_t last_seen = shape.crosses_diagonal ? past + query : key + shape.keys - 1;
+      block.softmax->run_all(std::array{scores, maxima, totals, key, last_seen, scores, maxima, totals, decays}.data(),
                              scratch + stash_at_);
 
-      Pointer values = address(values_source, key, 0);
-      if (block.values) copy(*block.values, std::exchange(values, scratch + values_at_), scratch + values_at_);
+      const Pointer values = rows_at(block.values.get(), values_source, key, values_at_);
       const bool queries_come_next = shape.is_last && query + shape.queries < queries_;
       const Pointer next = queries_come_next ? address(queries_source, query + shape.queries, 0)
                                              : address(keys_source, key + shape.keys, 0);
       block.weighted_sum.run({scores, values, 0, sums, decays, totals, shape.is_last ? output(0, query) : sums}, next);
     });
-    for (int64_t i = 0; is_partial_ && i < std::min(query_block_, queries_ - query); ++i)
-      for (const auto& [which, place] : {std::pair{1, maxima_at_}, {2, totals_at_}})
-        *reinterpret_cast<float*>(output(which, query + i)) = reinterpret_cast<const float*>(scratch + place)[i];
+    for (int64_t i = 0; is_partial_ && i < std::min(query_block_, queries_ - query); ++i) {
+      const bool is_empty = keys.size() <= 0;
+      if (is_empty) std::memset(reinterpret_cast<void*>(output(0, query + i)), 0, width_ * float_bytes);
+      for (const auto& [which, place, of_none] : {std::tuple{1, maxima_at_, -INFINITY}, {2, totals_at_, 0.0F}})
+        *reinterpret_cast<float*>(output(which, query + i)) =
+            is_empty ? of_none : reinterpret_cast<const float*>(scratch + place)[i];
+    }
   }
 
   std::string plan() const override {
@@ -128,20 +175,31 @@ class AttentionRoutine final : public TaskRoutine {
     auto operator<=>(const Shape&) const = default;  // NOLINT(modernize-use-nullptr): clang-tidy 14 sees a 0 here.
   };
   struct Block {
-    std::unique_ptr<const LoopsRoutine> queries, dots, softmax, values;
+    std::unique_ptr<const LoopsRoutine> queries, keys, dots, softmax, values;
     std::vector<std::unique_ptr<const LoopsRoutine>> masks;  ///< Transposes, where a score's operand needs one.
     Product scores, weighted_sum;
+    static size_t bytes() { return 16 << 10; }
   };
+
+  std::shared_ptr<const Block> meet_block(const Shape& shape) const {
+    Key key;
+    key << shape.queries << (shape.keys << 3 | shape.is_first << 2 | shape.is_last << 1 | shape.crosses_diagonal);
+    return met_blocks_.get(key, [&] { return std::make_shared<const Block>(make_block(shape)); });
+  }
+
+  size_t scales_of(size_t source) const { return scores_end_ + source - keys_source; }
 
   static int64_t row_stride(const Access& access) { return access.strides[access.strides.size() - 2]; }
 
   /// Heads that share their keys and values, and have one query each, read them once as one head of several queries.
   void make_queries_of_heads() {
     const int axis = batch_.size() - 1;
-    if (axis < 0 || sources_[keys_source].strides[axis] != 0 || sources_[values_source].strides[axis] != 0) return;
+    if (axis < int{nest_.cached && is_partial_}) return;
+    for (size_t i = keys_source; i < sources_.size(); ++i)
+      if ((i < first_score_source || i >= scores_end_) && sources_[i].strides[axis] != 0) return;
     queries_ = std::exchange(batch_[axis], 1);
     for (Access& output : outputs_) output.strides[axis + 1] = output.strides[axis];
-    for (size_t i = 0; i < sources_.size(); ++i)
+    for (size_t i = 0; i < scores_end_; ++i)
       if (i != keys_source && i != values_source) sources_[i].strides[axis + 1] = sources_[i].strides[axis];
   }
 
@@ -160,6 +218,7 @@ class AttentionRoutine final : public TaskRoutine {
             : 2 * unit;
     if (query_lanes_ && !nest_.causal) query_block_ = even_blocks(queries_, query_block_ * 4 / 3, 2 * lanes);
     key_block_ = nest_.causal ? 4 * unit : even_blocks(keys_, query_lanes_ ? 256 : 2048, 4);
+    if (nest_.cached || sources_[values_source].dtype != f32) key_block_ = std::min<int64_t>(key_block_, 256);
     tasks = heads * ceil_div(queries_, query_block_);
     threaded = wanted_tasks(static_cast<double>(heads * std::max(queries_, lanes / 2)) *
                                 static_cast<double>(keys_ * (depth_ + width_)) / static_cast<double>(2 * lanes),
@@ -167,12 +226,13 @@ class AttentionRoutine final : public TaskRoutine {
   }
 
   template <class Visit>
-  void for_each_key_block(int64_t query, const Visit& visit) const {
+  void for_each_key_block(int64_t query, int64_t past, Range range, const Visit& visit) const {
     const int64_t queries = std::min(query_block_, queries_ - query),
-                  end = nest_.causal ? std::min(keys_, query + queries) : keys_;
-    for (int64_t key = 0; key < end; key += key_block_) {
+                  end = nest_.causal ? std::min(range.end, past + query + queries) : range.end;
+    for (int64_t key = range.first; key < end; key += key_block_) {
       const int64_t keys = std::min(key_block_, end - key);
-      visit(key, Shape{queries, keys, key == 0, key + keys == end, nest_.causal && key + keys - 1 > query});
+      visit(key,
+            Shape{queries, keys, key == range.first, key + keys == end, nest_.causal && key + keys - 1 > past + query});
     }
   }
 
@@ -183,14 +243,16 @@ class AttentionRoutine final : public TaskRoutine {
     const int64_t score_bytes = (query_lanes_ ? key_block_ : query_block_) * pitch_ * float_bytes;
     scores_at_ = reserve_scratch(score_bytes);
     queries_at_ = reserve_scratch(query_lanes_ ? depth_ * pitch_ * float_bytes : 0);
-    for (size_t i = first_score_source; i < sources_.size(); ++i)
+    for (size_t i = first_score_source; i < scores_end_; ++i)
       masks_at_.push_back(reserve_scratch(needs_transpose(sources_[i]) ? score_bytes : 0));
     for (int64_t* place : {&maxima_at_, &totals_at_, &decays_at_})
       *place = reserve_scratch(lanes_for(query_block_) * float_bytes);
     sums_at_ = reserve_scratch(query_block_ * padded(width_) * float_bytes);
     sums_pitch_ = padded(width_);
-    copies_values_ =
-        query_lanes_ && queries_ > 3 * machine().lanes() && row_stride(sources_[values_source]) > sums_pitch_;
+    copies_keys_ = query_lanes_ && sources_[keys_source].dtype != f32;
+    keys_at_ = reserve_scratch(copies_keys_ ? key_block_ * depth_ * float_bytes : 0);
+    copies_values_ = sources_[values_source].dtype != f32 || (query_lanes_ && queries_ > 3 * machine().lanes() &&
+                                                              row_stride(sources_[values_source]) > sums_pitch_);
     values_at_ = reserve_scratch(copies_values_ ? key_block_ * sums_pitch_ * float_bytes : 0);
   }
 
@@ -200,11 +262,19 @@ class AttentionRoutine final : public TaskRoutine {
   /// Each product fetches the block that the other will want next, if that is one run of memory.
   int64_t prefetch_bytes(SourceIndex index, const Shape& shape) const {
     const ops::Source& source = sources_[index];
-    return row_stride(source) == source.shape.back() && query_lanes_ ? shape.keys * row_stride(source) * float_bytes
-                                                                     : 0;
+    return row_stride(source) == source.shape.back() && query_lanes_
+               ? shape.keys * row_stride(source) * size_of(source.dtype)
+               : 0;
   }
 
   bool needs_transpose(const Access& operand) const { return query_lanes_ && row_stride(operand) != 0; }
+
+  std::unique_ptr<const LoopsRoutine> rows_copier(SourceIndex index, const Shape& shape, int64_t pitch) const {
+    const ops::Source& source = sources_[index];
+    return copier({shape.keys, source.shape.back()}, in_memory(source.dtype, {row_stride(source), 1}),
+                  in_memory(f32, {pitch, 1}),
+                  nest_.scaled ? std::optional(row_stride(sources_[scales_of(index)])) : std::nullopt);
+  }
 
   Block make_block(const Shape& shape) const {
     Block block;
@@ -214,13 +284,10 @@ class AttentionRoutine final : public TaskRoutine {
       make_scores_by_dots(shape, block);
     block.softmax = std::make_unique<const LoopsRoutine>(softmax_step(shape), 1);
 
-    int64_t values_stride = row_stride(sources_[values_source]);
-    if (copies_values_)
-      block.values =
-          copier(f32, {shape.keys, width_}, {std::exchange(values_stride, sums_pitch_), 1}, {sums_pitch_, 1});
+    if (copies_values_) block.values = rows_copier(values_source, shape, sums_pitch_);
     const ProductLayout layout{.a_row_stride = score_strides_[0],
                                .a_depth_stride = score_strides_[1],
-                               .b_depth_stride = values_stride,
+                               .b_depth_stride = copies_values_ ? sums_pitch_ : row_stride(sources_[values_source]),
                                .b_vector_stride = machine().lanes(),
                                .epilogue = sum_epilogue(shape)};
     block.weighted_sum = Product(layout, Tiling::choose(shape.queries, width_), shape.keys,
@@ -229,17 +296,21 @@ class AttentionRoutine final : public TaskRoutine {
   }
 
   void make_scores_by_product(const Shape& shape, Block& block) const {
+    const ops::Source& q = sources_[queries_source];
     if (shape.is_first)
-      block.queries = copier(f32, {shape.queries, depth_}, {row_stride(sources_[queries_source]), 1}, {1, pitch_});
-    ProductLayout layout{.a_row_stride = row_stride(sources_[keys_source]),
+      block.queries =
+          copier({shape.queries, depth_}, in_memory(q.dtype, {row_stride(q), 1}), in_memory(f32, {1, pitch_}));
+    if (copies_keys_) block.keys = rows_copier(keys_source, shape, depth_);
+    ProductLayout layout{.a_row_stride = copies_keys_ ? depth_ : row_stride(sources_[keys_source]),
                          .b_depth_stride = pitch_,
                          .b_vector_stride = machine().lanes(),
                          .epilogue = {nest_.score}};
-    for (size_t i = first_score_source; i < sources_.size(); ++i) {
+    for (size_t i = first_score_source; i < scores_end_; ++i) {
       const ops::Source& operand = sources_[i];
       const bool turns = needs_transpose(operand);
-      block.masks.push_back(turns ? copier(operand.dtype, {shape.queries, shape.keys},
-                                           {row_stride(operand), operand.strides.back()}, score_strides_)
+      block.masks.push_back(turns ? copier({shape.queries, shape.keys},
+                                           in_memory(operand.dtype, {row_stride(operand), operand.strides.back()}),
+                                           in_memory(operand.dtype, score_strides_))
                                   : nullptr);
       layout.epilogue.streams.push_back(turns ? Stream{operand.dtype, pitch_, 1}
                                               : Stream{operand.dtype, operand.strides.back(), 0});
@@ -251,13 +322,18 @@ class AttentionRoutine final : public TaskRoutine {
 
   void make_scores_by_dots(const Shape& shape, Block& block) const {
     ops::Step step{ops::Loops{4U}, {shape.queries, shape.keys, depth_}};
-    step.inputs = {in_memory(f32, {row_stride(sources_[queries_source]), 0, 1}),
-                   in_memory(f32, {0, row_stride(sources_[keys_source]), 1})};
-    for (size_t i = first_score_source; i < sources_.size(); ++i)
+    const ops::Source &q = sources_[queries_source], &k = sources_[keys_source];
+    step.inputs = {in_memory(q.dtype, {row_stride(q), 0, 1}), in_memory(k.dtype, {0, row_stride(k), 1})};
+    for (size_t i = first_score_source; i < scores_end_; ++i)
       step.inputs.push_back(in_memory(sources_[i].dtype, {row_stride(sources_[i]), sources_[i].strides.back(), 0}));
     step.outputs = {in_memory(f32, joined(score_strides_, {0}))};
     expr::Formula& formula = step.formula;
-    const Expr q = formula.load(0, f32), dot = reduce(Reducer::sum, q * formula.load(1, f32));
+    const Expr query = formula.load(0, q.dtype);
+    Expr dot = reduce(Reducer::sum, query * convert(formula.load(1, k.dtype), f32));
+    if (nest_.scaled) {
+      dot = dot * formula.load(static_cast<int>(step.inputs.size()), f32);
+      step.inputs.push_back(in_memory(f32, {0, row_stride(sources_[scales_of(keys_source)]), 0}));
+    }
     formula.results = {formula
                            .import(nest_.score,
                                    [&](int, expr::Node node) {
@@ -272,15 +348,18 @@ class AttentionRoutine final : public TaskRoutine {
   /// what was summed under the old maximum shrinks. After the last block, the total is replaced by its reciprocal.
   ops::Step softmax_step(const Shape& shape) const {
     const Access scores = in_memory(f32, score_strides_), per_query = in_memory(f32, {1, 0});
+    // Whole vectors of keys, with the excess masked, spare a growing cache new code for each length.
+    const bool masks_excess = nest_.cached && !query_lanes_;
     ops::Step step{ops::Loops{2U},
-                   {lanes_for(shape.queries), shape.keys},
+                   {lanes_for(shape.queries), masks_excess ? round_up(shape.keys, machine().lanes()) : shape.keys},
                    {},
                    {},
-                   {scores, per_query, per_query, {.strides = {0, 1}}, {.strides = {1, 0}}},
+                   {scores, per_query, per_query, {.strides = {0, 1}}, {.strides = {shape.crosses_diagonal, 0}}},
                    {scores, per_query, per_query, per_query}};
     expr::Formula& formula = step.formula;
     Expr score = formula.load(0, f32);
-    if (shape.crosses_diagonal) score = select(formula.position(3, s32) <= formula.position(4, s32), score, -INFINITY);
+    if (shape.crosses_diagonal || masks_excess)
+      score = select(formula.position(3, s32) <= formula.position(4, s32), score, -INFINITY);
     const Expr old_maximum = shape.is_first ? score.like(-INFINITY) : formula.load(1, f32);
     const Expr maximum = max_or_second(reduce(Reducer::fast_max, score), old_maximum);
     const Expr origin = origin_for(maximum);
@@ -308,16 +387,18 @@ class AttentionRoutine final : public TaskRoutine {
   std::vector<ops::Source> sources_;
   std::vector<Access> outputs_;
   const bool is_partial_;
+  const size_t scores_end_;   ///< Among the sources.
   Dims batch_, batch_order_;  ///< Tasks follow the keys through memory.
-  int64_t queries_ = 0, keys_ = 0, depth_ = 0, width_ = 0;
+  int64_t queries_ = 0, keys_ = 0, new_keys_ = 0, depth_ = 0, width_ = 0;
   int64_t query_block_ = 0, key_block_ = 0;
-  bool query_lanes_ = true, copies_values_ = false;
+  bool query_lanes_ = true, copies_keys_ = false, copies_values_ = false;
   int64_t pitch_ = 0, sums_pitch_ = 0;
   Dims score_strides_;  ///< Along queries and along keys.
-  int64_t scores_at_ = 0, queries_at_ = 0, maxima_at_ = 0, totals_at_ = 0, decays_at_ = 0, sums_at_ = 0, values_at_ = 0,
-          stash_at_ = 0;
+  int64_t scores_at_ = 0, queries_at_ = 0, maxima_at_ = 0, totals_at_ = 0, decays_at_ = 0, sums_at_ = 0, keys_at_ = 0,
+          values_at_ = 0, stash_at_ = 0;
   std::vector<int64_t> masks_at_;
   std::map<Shape, Block> blocks_;
+  mutable Cache<Block> met_blocks_{32 << 20};
 };
 
 }  // namespace

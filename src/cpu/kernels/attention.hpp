@@ -12,7 +12,8 @@ expr::Expr normalizer(expr::Expr total, ops::Attention::Zeros zeros);
 expr::Expr normalized(expr::Expr sum, expr::Expr normalizer);
 
 /// The last axis of q, k, v and the output must be contiguous. A step with three outputs covers only part of the
-/// keys: it gives the weighted sum undivided, and each query's maximum score and total weight.
+/// keys: it gives the weighted sum undivided, and each query's maximum score and total weight. Over a cache, its
+/// first axis counts the parts, and the nest divides the length among them.
 std::unique_ptr<TaskRoutine> make_attention(const ops::Step& step, int threads);
 
 }  // namespace kiln::cpu

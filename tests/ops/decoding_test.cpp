@@ -1,0 +1,106 @@
+#include <numeric>
+
+#include "check.hpp"
+
+namespace kiln::test {
+namespace {
+
+/// What an s8 cache gives back: each row rounded to 127ths of its largest magnitude.
+Array through_s8(const Array& x) {
+  const Array scale = cast(reduce_max(elementwise("abs", {x}), {-1}, true) / 127.0, f32);
+  return elementwise("round", {cast(x / scale, f32)}) * scale;
+}
+
+/// Fills a poisoned cache in steps of the given sizes, and compares each with attention over all positions so far.
+void check_decoding(Random& random, const Dims& heads, int64_t depth, const std::vector<int64_t>& steps) {
+  const DType type = random.narrow_float_type(), stored = random.pick({f32, f32, f16, bf16, s8});
+  const bool causal = !random.one_in(4), masked = random.one_in(3);
+  const int64_t capacity = std::accumulate(steps.begin(), steps.end(), random.size_or_zero(600)),
+                width = random.size(40);
+  const auto shape = [&](int64_t positions, int64_t size, int64_t group = 1) {
+    Dims dims = heads;
+    if (!dims.empty()) dims.back() *= group;
+    dims.push_back(positions), dims.push_back(size);
+    return dims;
+  };
+  const int64_t group = random.pick({1, 1, 3, 8});
+  note("keys", shape(capacity, depth)), note("group, causal, masked, width", {group, causal, masked, width});
+  note(std::string(name_of(type)) + " into " + std::string(name_of(stored))), note("steps", steps);
+
+  Graph graph;
+  const Value q = graph.input("q", type, shape(dynamic, depth, group)),
+              k = graph.input("k", type, shape(dynamic, depth)), v = graph.input("v", type, shape(dynamic, width)),
+              mask = graph.input("mask", boolean, {dynamic, capacity});
+  KeyValueCache cache{.length = graph.input("length", random.pick({s32, s64}), {})};
+  std::vector<Buffer> memory;
+  const auto remembered = [&](DType dtype, int64_t size) {
+    memory.emplace_back(random, dtype, shape(capacity, size));
+    return graph.input("cache", dtype, shape(capacity, size));
+  };
+  cache.keys = remembered(stored, depth), cache.values = remembered(stored, width);
+  if (stored == s8) cache.key_scales = remembered(f32, 1), cache.value_scales = remembered(f32, 1);
+  graph.output(cached_attention(q, k, v, cache, {masked ? mask : Value(), causal}));
+  const Program program = compile(graph, Device::cpu(), {.threads = random.between(1, 3)});
+
+  Arrays keys, values;
+  int64_t length = 0;
+  for (const int64_t count : steps) {
+    const Arrays fresh = {random.array(type, shape(count, depth, group), -2, 2),
+                          random.array(type, shape(count, depth), -2, 2), random.array(type, shape(count, width)),
+                          random.array(boolean, {count, capacity}),
+                          Array(cache.length.dtype(), {}, {static_cast<double>(length)})};
+    std::vector<Buffer> buffers;
+    for (const Array& array : fresh) buffers.push_back(Buffer::input(random, array));
+    buffers.insert(buffers.end(), memory.begin(), memory.end());
+    std::vector<View> views;
+    for (const Buffer& buffer : buffers) views.push_back(buffer.view());
+    const Buffer output(random, type, shape(count, width, group));
+    program.run(views, {output.view()});
+
+    const auto kept = [&](const Array& x) { return stored == s8 ? through_s8(cast(x, f32)) : cast(x, stored); };
+    keys.push_back(kept(fresh[1])), values.push_back(kept(fresh[2]));
+    const Array visible = Array::generate(boolean, {count, length + count}, [&](const Dims& at) {
+      return (!masked || fresh[3][at] != 0) && (!causal || at[1] <= length + at[0]);
+    });
+    expect_close(output.read(), attention(fresh[0], concat(keys, -2), concat(values, -2), {visible}), attention_bound);
+    EXPECT_TRUE(output.is_written_exactly());
+    length += count;
+  }
+}
+
+TEST(Decoding, CacheGrowsInPlace) {
+  for_each_seed(60, [](Random& random) {
+    check_decoding(random, random.shape(random.between(0, 2), 3, false), random.size(40),
+                   {random.size(40), 1, 1, random.size(4), random.size(30), 1});
+  });
+}
+
+TEST(Decoding, LargeCaches) {
+  for_each_seed(8, [](Random& random) {
+    check_decoding(random, {1}, 16, {1, 254, 1, 1, 1, random.size(300), 1, 3, random.size(200), 1});
+  });
+}
+
+TEST(Decoding, RotaryEmbedding) {
+  for_each_seed(60, [](Random& random) {
+    const DType type = random.float_type();
+    const bool interleaved = random.one_in(2);
+    const int64_t pairs = random.size(40);
+    Dims shape = random.shape(random.between(0, 3), 60), table = random.broadcastable_to(shape);
+    shape.push_back(2 * pairs + random.pick({0, 0, 1, 7})), table.push_back(pairs);
+    const Arrays inputs = {random.array(type, shape), random.array(type, table), random.array(type, table)};
+    const Array answer = Array::generate(type, shape, [&](const Dims& index) {
+      if (index.back() >= 2 * pairs) return inputs[0][index];
+      const bool is_second = interleaved ? index.back() % 2 == 1 : index.back() >= pairs;
+      Dims pair = index, partner = index;
+      pair.back() = interleaved ? index.back() / 2 : index.back() % pairs;
+      partner.back() += (interleaved ? 1 : pairs) * (is_second ? -1 : 1);
+      return inputs[0][index] * inputs[1][pair] + inputs[0][partner] * inputs[2][pair] * (is_second ? 1 : -1);
+    });
+    check(random, inputs, {[&](const Values& x) { return rotary_embedding(x[0], x[1], x[2], interleaved); }, answer},
+          {.absolute = 2e-7});
+  });
+}
+
+}  // namespace
+}  // namespace kiln::test
