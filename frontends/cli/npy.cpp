@@ -83,8 +83,9 @@ void write_npy(const std::filesystem::path& path, const View& elements) {
   const int width = size_of(tensor.dtype());
   std::string sizes;
   for (const int64_t size : tensor.shape()) sizes += fmt::format("{}, ", size);
-  std::string header = fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}), }}",
-                                   width == 1 ? '|' : '<', type_codes[static_cast<int>(tensor.dtype())], sizes);
+  std::string header =
+      fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}), }}", width == 1 ? '|' : '<',
+                  type_codes[static_cast<int>(is_code(tensor.dtype()) ? u8 : tensor.dtype())], sizes);
   // Spaces and a line end bring the data to a multiple of 64 bytes.
   const size_t unpadded = magic.size() + 4 + header.size() + 1;
   header += std::string(-unpadded % 64, ' ') + "\n";

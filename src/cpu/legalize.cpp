@@ -11,6 +11,7 @@
 #include "cpu/kernels/winograd.hpp"
 #include "expr/scalar.hpp"
 #include "graph/plan.hpp"
+#include "ops/sources.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -153,6 +154,10 @@ void Legalizer::add_legal_steps(ops::Schedule& schedule, Step step) const {
       if (!is_contiguous(source, step.extents.size() - 1))
         reorder(schedule, source, identity_order(step.extents.size()));
     return add_attention(schedule, std::move(step));
+  }
+  if (step.as<ops::Matmul>() || step.geometry()) {
+    if (step.sources.size() > 1 && step.sources[1].packed) step.sources[1].dtype = f32;
+    sum_in_f32(schedule, step);
   }
   if (step.as<ops::Matmul>()) legalize_matmul(schedule, step);
   if (step.as<ops::Convolution>() && !step.sources[1].packed) pack_each_run(schedule, step);

@@ -9,10 +9,13 @@
 
 namespace kiln::expr {
 
+/// The type that is loaded and stored. To a formula a code is a byte, whose meaning is in expr/codes.hpp.
+constexpr DType storage_type(DType type) { return is_code(type) ? u8 : type; }
+
 /// Arithmetic is done in f32, f64, s32, s64 and boolean. Narrower types widen when loaded and narrow when stored.
 constexpr DType compute_type(DType storage) {
   if (storage == f16 || storage == bf16) return f32;
-  return is_integer(storage) && size_of(storage) < 4 ? s32 : storage;
+  return is_integer(storage_type(storage)) && size_of(storage) < 4 ? s32 : storage;
 }
 
 enum class Op : uint8_t {

@@ -119,7 +119,7 @@ double number_of(DType type, Bits bits) {
 int64_t integer_of(DType type, Bits bits) { return type == s32 ? from_bits<int32_t>(bits) : from_bits<int64_t>(bits); }
 
 Bits load_element(DType storage, const void* address) {
-  switch (storage) {
+  switch (storage_type(storage)) {
     case f16: return to_bits(f16_to_float(read<uint16_t>(address)));
     case bf16: return to_bits(bf16_to_float(read<uint16_t>(address)));
     case s8: return to_bits<int32_t>(read<int8_t>(address));

@@ -98,6 +98,16 @@ class Preparer {
     return tensor;
   }
 
+  /// Gives `use` the node's weights as sources, and of its other sources the types.
+  void add_sources(ops::Step& use, const Node& node, ops::Schedule& schedule) const {
+    use.sources.clear();
+    for (int i = 0; i < std::ssize(node.inputs) && node.op->role(i) != Role::fused; ++i) {
+      const Node& input = nodes_[node.inputs[i]];
+      use.sources.push_back(node.op->role(i) == Role::weights ? source_of(schedule, *input.constant) : ops::Source{});
+      use.sources.back().dtype = expr::storage_type(input.type.dtype);
+    }
+  }
+
   void pack_weights() {
     struct Job {
       int weights;
@@ -113,30 +123,40 @@ class Preparer {
       if (node.inputs.size() < 2 || node.op->role(1) != Role::weights) continue;
       const int weights = node.inputs[1];
       const std::optional<Tensor>& tensor = nodes_[weights].constant;
-      const std::optional<ops::Step> use = node.op->weights_use(network_.arguments_of(node));
-      if (!tensor || tensor->size() == 0 || tensor->dtype() != f32 || !use) continue;
+      std::optional<ops::Step> use = node.op->weights_use(network_.arguments_of(node));
+      if (!tensor || tensor->size() == 0 || !use) continue;
+      ops::Schedule unused;
+      add_sources(*use, node, unused);
       const auto [first, end] = jobs_of_weights.equal_range(weights);
       if (const auto same =
-              std::find_if(first, end, [&](const auto& job) { return jobs[job.second].use.nest == use->nest; });
+              std::find_if(first, end,
+                           [&](const auto& job) {
+                             const Node& other = nodes_[jobs[job.second].readers[0]];
+                             return jobs[job.second].use.nest == use->nest &&
+                                    jobs[job.second].use.sources[0].dtype == use->sources[0].dtype &&
+                                    (use->sources.size() == 2 ||
+                                     std::equal(node.inputs.begin() + 2, node.inputs.end(), other.inputs.begin() + 2));
+                           });
           same != end) {
         jobs[same->second].readers.push_back(id);
         continue;
       }
       jobs_of_weights.emplace(weights, jobs.size());
       jobs.push_back({weights, *use, {id}, total});
-      total += round_up(target_.packed_bytes(*use, {{.strides = tensor->strides()}, tensor->shape()}), cache_line) / 4;
+      total += round_up(target_.packed_bytes(*use, use->sources[1]), cache_line) / 4;
     }
 
     // One block, in the order of use, so that even small weights lie on huge pages.
     const Tensor block(f32, {total});
-    for (const Job& job : jobs) {
+    for (Job& job : jobs) {
       ops::Schedule schedule;
       ops::Access place = schedule.constant(block);
       place.offset = job.offset;
-      const ops::Source packed =
-          target_.pack(schedule, job.use, source_of(schedule, *nodes_[job.weights].constant), place);
-      nodes_.push_back(
-          {.type = {f32, packed.shape}, .constant = tensor_of(schedule, packed, packed.shape), .packed = true});
+      add_sources(job.use, nodes_[job.readers[0]], schedule);
+      const ops::Source packed = target_.pack(schedule, job.use, job.use.sources[1], place);
+      View view = tensor_of(schedule, packed, packed.shape).view();
+      view.dtype = nodes_[job.weights].type.dtype;  // Whatever the format holds, it stands for the same weights.
+      nodes_.push_back({.type = {view.dtype, view.shape}, .constant = Tensor(view, block.owner()), .packed = true});
       run_once(std::move(schedule), target_, threads_);
       for (int reader : job.readers) {
         nodes_[reader].inputs[1] = static_cast<int>(nodes_.size()) - 1;

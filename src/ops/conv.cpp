@@ -115,7 +115,7 @@ Field Conv::lower(const Lowering& lowering) const {
   const auto& [dtype, shape] = lowering.result;
   Field sum = lowering.filled(0);
   if (element_count(lowering.field(0).shape) > 0) {
-    const Source x = schedule.source(lowering.field(0), f32), weights = schedule.source(lowering.field(1), f32);
+    const Source x = schedule.source(lowering.field(0)), weights = schedule.source(lowering.field(1));
     const Convolution nest{place(window_, kernel_of(weights.shape), x.shape, false).geometry, groups_};
     // A depthwise convolution works in any layout, so it keeps the one that it is given.
     const bool depthwise = groups_ > 1 && groups_ == shape[1] && groups_ == x.shape[1];

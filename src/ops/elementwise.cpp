@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "expr/codes.hpp"
+
 namespace kiln {
 namespace ops {
 namespace {
@@ -29,11 +31,13 @@ class Cast final : public Operator {
  public:
   explicit Cast(DType dtype) : dtype_(dtype) {}
   std::string_view name() const override { return "cast"; }
+  bool reads_codes() const override { return true; }
   TensorType infer(Arguments arguments) const override { return {dtype_, arguments[0].shape}; }
 
   Field lower(const Lowering& lowering) const override {
-    return lowering.schedule.combine(lowering.fields, lowering.result.shape, dtype_,
-                                     [&](FieldBuilder&, auto x) { return convert(x[0], dtype_); });
+    return lowering.schedule.combine(lowering.fields, lowering.result.shape, dtype_, [&](FieldBuilder&, auto x) {
+      return encode(decode(x[0], lowering.arguments[0].dtype), dtype_);
+    });
   }
 
  private:

@@ -52,8 +52,8 @@ Field MatrixProduct::lower(const Lowering& lowering) const {
   if (!weights_use(lowering.arguments)) return as_reduction(lowering);
 
   Schedule& schedule = lowering.schedule;
-  const Source a = over_batch(schedule.source(lowering.field(0), f32), batch_of(shape));
-  const Source b = over_batch(schedule.source(lowering.field(1), f32), batch_of(shape));
+  const Source a = over_batch(schedule.source(lowering.field(0)), batch_of(shape));
+  const Source b = over_batch(schedule.source(lowering.field(1)), batch_of(shape));
   // One row times unpacked columns is a list of dot products, each over contiguous memory.
   const bool one_row_each = element_count(shape) == element_count(lowering.field(1).shape) / a.shape.back();
   if (!b.packed && one_row_each && b.strides[shape.size() - 2] == 1) return as_reduction(lowering);

@@ -46,6 +46,10 @@ int Network::add(std::shared_ptr<const Operator> op, std::vector<int> arguments)
   }
 
   std::optional<Tensor> elements = node.blamed([&] {
+    for (int i = 0; i < std::ssize(known); ++i)
+      require(
+          !is_code(known[i].dtype) || node.op->copies(i) || node.op->reads_codes() || node.op->role(i) == Role::shape,
+          "argument {} is {}, which is only for storage; cast or dequantize it first", i, known[i].dtype);
     node.type = node.op->infer(known);
     if (is_static(node.type.shape)) element_count(node.type.shape);
     std::optional<Tensor> sizes = node.op->from_shapes(known);

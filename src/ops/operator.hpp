@@ -62,12 +62,14 @@ class Operator {
 
   /// Whether it copies this input's elements to its result, unchanged.
   virtual bool copies(int /*input*/) const { return false; }
+  /// Whether it knows what codes mean. Other operators may only copy them.
+  virtual bool reads_codes() const { return false; }
   /// For a concat, the axis along which it joins its inputs.
   virtual std::optional<int> joined_axis() const { return std::nullopt; }
   virtual bool reduces() const { return false; }
   /// The result, where the shapes alone give it. It may hold `unknown_size`.
   virtual std::optional<Tensor> from_shapes(Arguments /*arguments*/) const { return std::nullopt; }
-  /// For the role `weights`: a step with just the nest and that source's shape, by which the target picks a format.
+  /// For the role `weights`: a step with just the nest. By that and its sources, the target picks a format.
   virtual std::optional<Step> weights_use(Arguments /*arguments*/) const { return std::nullopt; }
 };
 

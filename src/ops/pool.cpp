@@ -21,7 +21,7 @@ class Pool final : public Operator {
 
   TensorType infer(Arguments arguments) const override {
     const Argument& x = arguments[0];
-    // f32 holds every narrow integer exactly.
+
     if (kind_ != PoolKind::max || size_of(x.dtype) >= 4 || x.dtype == boolean) require_f32_or_narrower(x.dtype, "x");
     const Dims outputs = place(window_, kernel_, x.shape, ceil_mode_).outputs;
     return {x.dtype, joined(subrange(x.shape, 0, 2), outputs)};
@@ -31,10 +31,11 @@ class Pool final : public Operator {
     Schedule& schedule = lowering.schedule;
     const auto& [dtype, shape] = lowering.result;
     require(element_count(lowering.field(0).shape) > 0, "x {} has no elements to pool", lowering.field(0).shape);
-    const Source x = schedule.source(lowering.field(0), f32);
+    const Source x = schedule.source(lowering.field(0));
     const Placement placement = place(window_, kernel_, x.shape, ceil_mode_);
     const Pooling nest{placement.geometry, kind_ == PoolKind::max ? expr::Reducer::max : expr::Reducer::sum};
-    const Field pooled = schedule.add_nest({nest, shape, {x}}, f32, memory_order(x.shape, x.strides));
+    const Field pooled =
+        schedule.add_nest({nest, shape, {x}}, expr::compute_type(x.dtype), memory_order(x.shape, x.strides));
 
     Lookup lookup(schedule, x, shape);
     expr::Expr result = lookup.builder.take(pooled);

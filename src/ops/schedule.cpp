@@ -186,8 +186,8 @@ Field Schedule::add_nest(Step step, DType dtype, const Dims& order) {
   const Dims shape = step.extents;
   const Access target = temporary(dtype, shape, order);
   buffers[target.buffer].awaits_epilogue = true;
-  step.inputs = {{.dtype = f32, .strides = Dims::filled(shape.size(), 0)}};
-  step.formula.results = {step.formula.load(0, f32).id};
+  step.inputs = {{.dtype = step.sum_type(), .strides = Dims::filled(shape.size(), 0)}};
+  step.formula.results = {step.formula.load(0, step.sum_type()).id};
   step.outputs = {target};
   add(std::move(step));
   return Field::load(target, shape);
@@ -195,6 +195,10 @@ Field Schedule::add_nest(Step step, DType dtype, const Dims& order) {
 
 void Schedule::add(Step step) {
   if (step.nodes.empty() && current_node >= 0) step.nodes = {current_node};
+  const auto as_stored = [](auto& accesses) {
+    for (Access& access : accesses) access.dtype = expr::storage_type(access.dtype);
+  };
+  as_stored(step.sources), as_stored(step.inputs), as_stored(step.outputs);
   steps.push_back(std::move(step));
 }
 

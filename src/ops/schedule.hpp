@@ -44,6 +44,7 @@ class Schedule {
   void store_into(const Field& field, const Access& target);
   /// The field in memory, in the given type.
   Source source(Field& field, DType dtype);
+  Source source(Field& field) { return source(field, field.dtype); }
 
   /// The order of axes in which a field is cheapest to store.
   Dims natural_order(const Field& field) const;
@@ -57,7 +58,7 @@ class Schedule {
   using Combine = std::function<expr::Expr(FieldBuilder&, std::span<const expr::Expr>)>;
   Field combine(std::span<Field* const> fields, const Dims& shape, DType dtype, const Combine& formula);
 
-  /// Adds a nest other than Loops, which computes in f32, and gives its result.
+  /// Adds a nest other than Loops, and gives its result.
   Field add_nest(Step step, DType dtype, const Dims& order);
   void add(Step step);
 };

@@ -83,7 +83,7 @@ bool same_work(const Step& a, const Step& b) {
     return x.dtype == y.dtype && x.strides == y.strides;
   };
   const auto same_source = [&](const Source& x, const Source& y) {
-    return same_layout(x, y) && x.shape == y.shape && x.packed == y.packed;
+    return same_layout(x, y) && x.shape == y.shape && x.packed == y.packed && x.zero_point == y.zero_point;
   };
   return a.extents == b.extents && a.nest == b.nest && a.may_bypass_cache == b.may_bypass_cache &&
          std::ranges::equal(a.sources, b.sources, same_source) && a.formula == b.formula &&

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <kiln/tensor.hpp>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -22,10 +23,12 @@ struct Access {
   friend bool operator==(const Access&, const Access&) = default;
 };
 
-/// An operand that a nest walks by its own rule, not in step with the output.
+/// An operand that a nest walks by its own rule, not in step with the output. It comes in its storage type. The two
+/// of a product may differ: any of f32, f16 and bf16; any of s8 and u8; or both f64.
 struct Source : Access {
   Dims shape;
   bool packed = false;  ///< Weights in the target's own format: the strides mean nothing.
+  int zero_point = 0;   ///< Of a convolution's or a pool's integer image: it is subtracted from each element.
 };
 
 /// How a kernel slides. Each list has one entry for each sliding axis. Taps outside the source count for nothing.
@@ -55,6 +58,18 @@ struct Loops {
 
 /// Extents [batch..., rows, columns]; sources [batch..., rows, depth] and [batch..., depth, columns].
 struct Matmul {
+  /// Source 1 holds codes, which stand for (code - zero point) * scale. Source 2 holds the scales and source 3 any zero
+  /// points, as numbers, each [batch..., groups, columns]. `dequantize_sources` turns this into a plain product.
+  struct Coding {
+    DType format = s8;  ///< s8, u8 or a code.
+    int64_t group = 0;  ///< The depth that one scale serves. The last group may be shorter.
+    bool has_zero_points = false;
+    /// Whether source 0 is s8, with the last source as its scales, [batch..., rows, groups]. Otherwise it is a float.
+    bool has_row_scales = false;
+    friend bool operator==(const Coding&, const Coding&) = default;
+  };
+
+  std::optional<Coding> coding;
   friend bool operator==(const Matmul&, const Matmul&) = default;
 };
 
@@ -134,6 +149,8 @@ struct Step {
     return as<Convolution>() ? &std::get<Convolution>(nest).geometry : nullptr;
   }
   const Geometry* geometry() const { return const_cast<Step*>(this)->geometry(); }
+  /// The type in which a nest with sources sums, and so that of its epilogue's operand 0: f32, f64 or s32.
+  DType sum_type() const { return as<Matmul>() && as<Matmul>()->coding ? f32 : expr::compute_type(sources[0].dtype); }
   AxisSet reduced() const { return as<Loops>() ? as<Loops>()->reduced : 0; }
 
   /// Visits the sources, the inputs and the outputs, in the order in which routines get their addresses.
