@@ -15,6 +15,7 @@ MAY_INCLUDE = {
     "cpu": _CORE,
     "cpu/vir": ["base", "expr", "cpu/machine.hpp"],  # Emitters know no operator.
     "cpu/x86": ["base", "expr", "cpu/machine.hpp", "cpu/vir"],
+    "cpu/a64": ["base", "expr", "cpu/machine.hpp", "cpu/vir"],
     "gpu": _CORE,
     "api": [*_CORE, "cpu", "gpu"],
 }

@@ -34,7 +34,9 @@ endmacro()
 
 find_package(OpenMP REQUIRED)
 kiln_dependency(fmt 9 fmtlib/fmt 10.2.1)
-kiln_dependency(xbyak 6.68 herumi/xbyak v7.07 HEADERS .)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  kiln_dependency(xbyak 6.68 herumi/xbyak v7.07 HEADERS .)
+endif()
 kiln_dependency(CLI11 2.1 CLIUtils/CLI11 v2.4.2 HEADERS include)
 kiln_dependency(nlohmann_json 3.10 nlohmann/json v3.11.3 HEADERS include)
 

@@ -14,6 +14,8 @@ void wait_until(const Condition& condition) {
     if (spins == patience) std::this_thread::yield();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // `yield` does not wait at all on most cores.
 #endif
   }
 }

@@ -6,6 +6,7 @@
 
 #include "base/errors.hpp"
 #include "base/settings.hpp"
+#include "cpu/a64/target.hpp"
 #include "cpu/vir/code_pages.hpp"
 #include "cpu/x86/target.hpp"
 
@@ -49,17 +50,21 @@ Machine detect() {
                      .l3_bytes = 8 << 20};
   read_caches(machine);
 
-  const std::string_view isa = "avx2";
+  std::string_view isa = "avx2";
   const vir::Target* target = nullptr;
 #if defined(__x86_64__)
   machine.model = x86::model_name();
   target = x86::avx2_target();
+#elif defined(__aarch64__)
+  isa = "neon";
+  machine.model = a64::model_name();
+  target = a64::neon_target();
 #endif
   const std::string& cap = settings().isa;
   if (!cap.empty() && rank_of(cap) < rank_of(isa)) {
     machine.note = cap == levels[0] ? "KILN_ISA asks for it" : text("Kiln generates no code for KILN_ISA={}", cap);
   } else if (!target) {
-    machine.note = "Kiln generates code only for x86-64 CPUs with AVX2, FMA and F16C";
+    machine.note = "Kiln generates code only for AArch64, and for x86-64 CPUs with AVX2, FMA and F16C";
   } else if (!vir::CodePages::are_allowed()) {
     machine.note = "the host forbids executable memory";
   } else {
@@ -67,6 +72,7 @@ Machine detect() {
     machine.target = target;
     machine.vector_bytes = target->vector_bytes;
     machine.vector_registers = target->vector_registers;
+    machine.multiplies_by_lane = target->multiplies_by_lane;
   }
   return machine;
 }

@@ -20,6 +20,9 @@ struct Machine {
   int64_t l1_bytes, l2_bytes, l3_bytes;  ///< The data caches that one core sees.
   const vir::Target* target = nullptr;   ///< None if the interpreter runs.
 
+  /// Whether broadcasts of adjacent words that feed multiply-adds share one load, and one register while they last.
+  bool multiplies_by_lane = false;
+
   int lanes(int element_bytes = 4) const { return vector_bytes / element_bytes; }
 };
 

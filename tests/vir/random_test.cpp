@@ -45,7 +45,7 @@ class RandomProgram {
   }
   Address address() {
     const Reg base = pick(scope_.pointers);
-    return {base, int64_t{4} * below(16), below(5) ? Reg{} : clamped(0, 100)};
+    return {base, int64_t{4} * below(below(3) ? 16 : 200), below(5) ? Reg{} : clamped(0, 100)};
   }
   /// Small whole numbers, so that no NaN appears.
   Reg real() { return b_.op(Op::convert, f32, b_.op(Op::shift_right_signed, s32, vector(), {}, {}, 23)); }
@@ -71,11 +71,12 @@ class RandomProgram {
     if (below(4) == 0) return b_.assign(variable, args[1]);
     if (below(4) == 0) args[0] = is_vector ? vector() : scalar();
     if (below(2)) std::swap(args[0], args[1]);
+    if (is_vector && below(4) == 0) return b_.update(variable, Op::fma, vector(), args[0], args[1]);
     b_.update(variable, std::array{Op::add, Op::sub, Op::sub, Op::mul, Op::max}[below(5)], args[0], args[1]);
   }
 
   Reg new_vector() {
-    switch (below(10)) {
+    switch (below(11)) {
       case 0: return b_.splat(s32, scalar());
       case 1: return b_.broadcast(s16, address());
       case 2: {
@@ -94,6 +95,13 @@ class RandomProgram {
         return b_.op(Op::select, s32, b_.op(Op::less, boolean, args[0], args[1]), args[2], args[3]);
       }
       case 5: return b_.load(s32, address(), lanes_);
+      case 6: {
+        // Some targets merge these into one load.
+        const Address start = address();
+        for (int64_t i = 0; i < 3; ++i) scope_.vectors.push_back(b_.broadcast(s32, start + 4 * i));
+        if (below(4) == 0) b_.store(s32, start + 12, vector(), 1);
+        return b_.broadcast(s32, start + 12);
+      }
       default: {
         const std::array args = {vector(), vector()};
         return b_.op(std::array{Op::add, Op::sub, Op::bit_xor, Op::mul, Op::rem}[below(5)], s32, args[0], args[1]);

@@ -16,6 +16,12 @@ double tile_cycles(int64_t rows, int64_t vectors) {
          0.04 * static_cast<double>(vectors);
 }
 
+/// The shorter side of a tile waits in registers while the other goes by.
+int operand_registers(int rows, int vectors) {
+  const int for_rows = machine().multiplies_by_lane || rows < vectors ? rows : 1;
+  return for_rows + (rows < vectors ? 1 : vectors);
+}
+
 }  // namespace
 
 double Tiling::cycles() const {
@@ -34,7 +40,7 @@ Tiling Tiling::choose(int64_t rows, int64_t columns, bool lists) {
   Tiling best;
   for (int vectors = 1; vectors <= std::min<int64_t>(most_vectors, ceil_div(columns, machine().lanes())); ++vectors) {
     int height = lists ? most_listed_rows : registers * 3 / 4;
-    while (height * vectors + std::min(height, vectors) + 1 > registers) --height;
+    while (height * vectors + operand_registers(height, vectors) > registers) --height;
     const Tiling candidate{rows, columns, static_cast<int>(ceil_div(rows, ceil_div(rows, height))), vectors};
     if (vectors == 1 || candidate.cycles() < best.cycles()) best = candidate;
   }

@@ -208,6 +208,8 @@ class Allocator {
     Place a = input(0), b = input(1), c = input(2), result;
     const Place address = instruction.address.base ? place_of(instruction.address) : Place{};
 
+    if (instruction.tied >= 0) tie(instruction, point, instruction.tied == 0 ? a : instruction.tied == 1 ? b : c);
+
     bool vector = false;
     if (instruction.result) {
       Location& location = at(instruction.result);
@@ -231,6 +233,22 @@ class Allocator {
     placed.result = result;
     placed.args = {a, b, c};
     placed.address = address;
+  }
+
+  /// Gives the result a register that holds the tied argument, and no other that is still needed.
+  void tie(const Instruction& instruction, const Liveness::Point& point, Place& argument) {
+    const Reg result = instruction.result, tied = instruction.args[instruction.tied];
+    const Location& location = at(result);
+    const uint32_t inputs = registers_of_inputs(point, location.vector);
+    if (location.number < 0 || (tied != result && (inputs >> location.number & 1))) {
+      const bool inherits = argument.is_reg() && liveness_[tied].end == position_;
+      const int number = inherits ? argument.number : find_register(result, inputs);
+      if (inherits) release(tied);
+      release(result);
+      occupy(result, number);
+    }
+    const Place place = in_register(location.number);
+    copy(location.vector, place, std::exchange(argument, place));
   }
 
   /// An instruction reads before it writes, so its result may take the register of any input.

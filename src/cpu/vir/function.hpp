@@ -98,6 +98,7 @@ struct Instruction {
   uint8_t bytes = 0;         ///< How much of that argument is read.
   int8_t folded = -1;        ///< The argument that is at `address`, and so has no register.
   bool destructive = false;  ///< The result must replace an argument, whichever one.
+  int8_t tied = -1;  ///< The one argument that it must replace. If that is foldable, it is loaded into the result.
 
   Reg result;  ///< An instruction without one is there for its effect.
   std::array<Reg, 3> args;

@@ -30,6 +30,7 @@ struct Target {
   int vector_bytes;
   int vector_registers;
   MachineCode (*compile)(Function function);
+  bool multiplies_by_lane = false;  ///< See Machine.
 };
 
 }  // namespace kiln::cpu::vir
