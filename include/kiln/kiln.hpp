@@ -9,4 +9,5 @@
 #include <kiln/graph.hpp>
 #include <kiln/ops.hpp>
 #include <kiln/program.hpp>
+#include <kiln/quantization.hpp>
 #include <kiln/tensor.hpp>

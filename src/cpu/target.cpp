@@ -8,6 +8,7 @@
 #include "cpu/kernels/winograd.hpp"
 #include "cpu/legalize.hpp"
 #include "ops/host.hpp"
+#include "ops/sources.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -65,7 +66,9 @@ class CpuTarget final : public graph::Target {
 
   Source pack(ops::Schedule& schedule, const Step& use, const Source& weights,
               const ops::Access& place) const override {
-    return pack_weights(schedule, use, weights, place);
+    Source wide = weights;
+    convert_source(schedule, wide, f32);
+    return pack_weights(schedule, use, wide, place);
   }
 
   void legalize(ops::Schedule& schedule, Step step) const override { legalizer_.add(schedule, std::move(step)); }

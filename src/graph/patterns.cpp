@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "expr/scalar.hpp"
+#include "graph/narrow_sources.hpp"
 #include "ops/attention.hpp"
 #include "ops/conv.hpp"
 #include "ops/elementwise.hpp"
@@ -74,7 +75,8 @@ class Rewriter {
       if (Value value = (this->*pattern)(id)) return value;
     std::vector<Value> inputs;
     for (int input : node(id).inputs) inputs.push_back(copies_[input]);
-    return ops::add_node(node(id).op, inputs);
+    const Value narrow = on_narrow_sources(*node(id).op, inputs);
+    return narrow ? narrow : ops::add_node(node(id).op, inputs);
   }
 
   std::optional<Cubic> as_cubic(int id, int x, int depth = 0) const {

@@ -11,15 +11,6 @@ namespace {
 
 Dims kernel_of(const Dims& weights) { return subrange(weights, 2, weights.size()); }
 
-Window checked_window(const Value& x, const Value& weights, const Window& window, int64_t groups) {
-  const Dims shape = weights.shape();
-  require(shape.size() >= 3 && shape.size() == x.rank(), "x is {} and the weights are {}, expected one rank, of 3 to 5",
-          x.shape(), shape);
-  if (!is_static(shape)) unsupported("the weights' shape {} must be static", shape);
-  require(groups > 0 && shape[0] % groups == 0, "the weights {} do not divide into {} groups", shape, groups);
-  return completed(window, kernel_of(shape));
-}
-
 /// The outputs of a transposed convolution that are a whole number of strides apart make an ordinary convolution,
 /// with no zeros to multiply: a phase. This lays the phases into one result.
 /// Inputs: x, for its shape, and then the phases in row-major order; each broadcasts to its place.
@@ -92,10 +83,28 @@ Value phase_of(const Value& x, Value weights, const Value& bias, const Window& w
 
 }  // namespace
 
+Window checked_window(const Value& x, const Value& weights, const Window& window, int64_t groups) {
+  const Dims shape = weights.shape();
+  require(shape.size() >= 3 && shape.size() == x.rank(), "x is {} and the weights are {}, expected one rank, of 3 to 5",
+          x.shape(), shape);
+  if (!is_static(shape)) unsupported("the weights' shape {} must be static", shape);
+  require(groups > 0 && shape[0] % groups == 0, "the weights {} do not divide into {} groups", shape, groups);
+  return completed(window, kernel_of(shape));
+}
+
+std::shared_ptr<const Conv> Conv::mixed(DType result, int zero_point) const {
+  const auto copy = std::make_shared<Conv>(*this);
+  copy->result_ = result;
+  copy->zero_point_ = zero_point;
+  return copy;
+}
+
 TensorType Conv::infer(Arguments arguments) const {
   const Argument &x = arguments[0], &weights = arguments[1];
-  require_f32_or_narrower(x.dtype, "x");
-  require_same_type(x.dtype, weights.dtype, "the weights' type");
+  if (!result_) {
+    require_f32_or_narrower(x.dtype, "x");
+    require_same_type(x.dtype, weights.dtype, "the weights' type");
+  }
   require(may_equal(x.shape[1], weights.shape[1] * groups_),
           "x {} has {} channels, expected {} for these weights and {} group(s)", x.shape, x.shape[1],
           weights.shape[1] * groups_, groups_);
@@ -104,8 +113,9 @@ TensorType Conv::infer(Arguments arguments) const {
     require(may_equal(arguments[2].shape[0], weights.shape[0]), "the bias has {} elements, expected {}",
             arguments[2].shape[0], weights.shape[0]);
   }
-  return {x.dtype, joined({x.shape[0], weights.shape[0]},
-                          place(window_, kernel_of(weights.shape), x.shape, false, is_phase_).outputs)};
+  return {result_.value_or(x.dtype),
+          joined({x.shape[0], weights.shape[0]},
+                 place(window_, kernel_of(weights.shape), x.shape, false, is_phase_).outputs)};
 }
 
 std::optional<Step> Conv::weights_use(Arguments) const { return Step{Convolution{.groups = groups_}}; }
@@ -115,11 +125,13 @@ Field Conv::lower(const Lowering& lowering) const {
   const auto& [dtype, shape] = lowering.result;
   Field sum = lowering.filled(0);
   if (element_count(lowering.field(0).shape) > 0) {
-    const Source x = schedule.source(lowering.field(0)), weights = schedule.source(lowering.field(1));
+    Source x = schedule.source(lowering.field(0));
+    x.zero_point = zero_point_;
+    const Source weights = schedule.source(lowering.field(1));
     const Convolution nest{place(window_, kernel_of(weights.shape), x.shape, false).geometry, groups_};
     // A depthwise convolution works in any layout, so it keeps the one that it is given.
     const bool depthwise = groups_ > 1 && groups_ == shape[1] && groups_ == x.shape[1];
-    sum = schedule.add_nest({nest, shape, {x, weights}}, f32,
+    sum = schedule.add_nest({nest, shape, {x, weights}}, expr::compute_type(dtype),
                             depthwise ? memory_order(x.shape, x.strides) : channels_last_order(shape.size()));
   }
   std::vector<Field*> terms = {&sum};

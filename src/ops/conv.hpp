@@ -15,10 +15,19 @@ class Conv final : public Operator {
   Field lower(const Lowering& lowering) const override;
   std::optional<Step> weights_use(Arguments arguments) const override;
 
+  int64_t groups() const { return groups_; }
+  /// The same with the given result type, on any operands that a nest takes. The zero point is x's.
+  std::shared_ptr<const Conv> mixed(DType result, int zero_point = 0) const;
+
  private:
   Window window_;
   int64_t groups_;
   bool is_phase_;  ///< Of a transposed convolution.
+  std::optional<DType> result_;
+  int zero_point_ = 0;
 };
+
+/// Checks the shapes, and completes the window.
+Window checked_window(const Value& x, const Value& weights, const Window& window, int64_t groups);
 
 }  // namespace kiln::ops

@@ -1,5 +1,6 @@
 #include "ops/matmul.hpp"
 
+#include "ops/quantization.hpp"
 #include "ops/rows.hpp"
 
 namespace kiln {
@@ -14,7 +15,7 @@ Field as_reduction(const Lowering& lowering) {
   domain.insert(depth_axis, lowering.field(0).shape.back());
   FieldBuilder builder(domain);
   const auto factor = [&](int input, int missing_axis) {
-    Source source = over_batch(lowering.schedule.source(lowering.field(input), lowering.result.dtype), batch_of(shape));
+    Source source = over_batch(lowering.schedule.source(lowering.field(input)), batch_of(shape));
     source.strides.insert(missing_axis, 0);
     return builder.load(source);
   };
@@ -35,14 +36,17 @@ Source over_batch(Source source, const Dims& batch) {
 TensorType MatrixProduct::infer(Arguments arguments) const {
   const Dims &a = arguments[0].shape, &b = arguments[1].shape;
   require(arguments[0].dtype != boolean, "a is boolean, expected a number");
-  require_same_type(arguments[0].dtype, arguments[1].dtype, "b");
+  if (!result_) require_same_type(arguments[0].dtype, arguments[1].dtype, "b");
   require(may_equal(a.back(), b[b.size() - 2]), "a {} has {} columns, but b {} has {} rows", a, a.back(), b,
           b[b.size() - 2]);
-  return {arguments[0].dtype, joined(broadcast_shapes(batch_of(a), batch_of(b)), {a[a.size() - 2], b.back()})};
+  return {result_.value_or(arguments[0].dtype),
+          joined(broadcast_shapes(batch_of(a), batch_of(b)), {a[a.size() - 2], b.back()})};
 }
 
 std::optional<Step> MatrixProduct::weights_use(Arguments arguments) const {
-  if (expr::compute_type(arguments[1].dtype) != f32 || arguments[1].shape.back() == 1) return std::nullopt;
+  const DType type = arguments[1].dtype;
+  if ((expr::compute_type(type) != f32 && !is_byte_integer(type)) || arguments[1].shape.back() == 1)
+    return std::nullopt;
   return Step{Matmul{}};
 }
 
@@ -58,6 +62,30 @@ Field MatrixProduct::lower(const Lowering& lowering) const {
   const bool one_row_each = element_count(shape) == element_count(lowering.field(1).shape) / a.shape.back();
   if (!b.packed && one_row_each && b.strides[shape.size() - 2] == 1) return as_reduction(lowering);
   return schedule.add_nest({Matmul{}, shape, {a, b}}, dtype, identity_order(shape.size()));
+}
+
+std::optional<Step> CodedProduct::weights_use(Arguments arguments) const {
+  if (!arguments[2].elements || !arguments[2 + coding_.has_zero_points].elements) return std::nullopt;
+  return std::nullopt;  // No target packs codes yet.
+}
+
+Field CodedProduct::lower(const Lowering& lowering) const {
+  const auto& [dtype, shape] = lowering.result;
+  const int64_t depth = lowering.field(0).shape.back();
+  if (depth == 0) return lowering.filled(0);
+  Step step{Matmul{coding_}, shape};
+  for (int input = 0; input < std::ssize(lowering.fields); ++input) {
+    Source source = over_batch(lowering.schedule.source(lowering.field(input)), batch_of(shape));
+    if (input > 1) {
+      const int64_t groups = ceil_div(depth, coding_.group);
+      const Dims full = joined(batch_of(shape), role(input) == Role::weights ? Dims{groups, shape.back()}
+                                                                             : Dims{shape[shape.size() - 2], groups});
+      source.strides = broadcast_strides(source.shape, source.strides, full);
+      source.shape = full;
+    }
+    step.sources.push_back(source);
+  }
+  return lowering.schedule.add_nest(std::move(step), dtype, identity_order(shape.size()));
 }
 
 }  // namespace ops

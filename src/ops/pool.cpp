@@ -1,83 +1,71 @@
-#include <cmath>
+#include "ops/pool.hpp"
 
 #include "ops/indexing.hpp"
-#include "ops/window.hpp"
 
 namespace kiln {
 namespace ops {
-namespace {
 
-enum class PoolKind { max, average, average_with_padding };
+Pool::Pool(Kind kind, const Dims& kernel, const Window& window, bool ceil_mode)
+    : kind_(kind),
+      kernel_(kernel),
+      window_(as_operator(name(), [&] { return completed(window, kernel); })),
+      ceil_mode_(ceil_mode) {}
 
-class Pool final : public Operator {
- public:
-  Pool(PoolKind kind, const Dims& kernel, const Window& window, bool ceil_mode)
-      : kind_(kind),
-        kernel_(kernel),
-        window_(as_operator(name(), [&] { return completed(window, kernel); })),
-        ceil_mode_(ceil_mode) {}
-  std::string_view name() const override { return kind_ == PoolKind::max ? "max_pool" : "average_pool"; }
-  Role role(int) const override { return Role::stored; }
+std::shared_ptr<const Pool> Pool::of_integers(int zero_point) const {
+  const auto copy = std::make_shared<Pool>(*this);
+  copy->zero_point_ = zero_point;
+  return copy;
+}
 
-  TensorType infer(Arguments arguments) const override {
-    const Argument& x = arguments[0];
+TensorType Pool::infer(Arguments arguments) const {
+  const Argument& x = arguments[0];
+  if (!zero_point_ && (!is_max() || size_of(x.dtype) >= 4 || x.dtype == boolean)) require_f32_or_narrower(x.dtype, "x");
+  const Dims outputs = place(window_, kernel_, x.shape, ceil_mode_).outputs;
+  return {zero_point_ ? f32 : x.dtype, joined(subrange(x.shape, 0, 2), outputs)};
+}
 
-    if (kind_ != PoolKind::max || size_of(x.dtype) >= 4 || x.dtype == boolean) require_f32_or_narrower(x.dtype, "x");
-    const Dims outputs = place(window_, kernel_, x.shape, ceil_mode_).outputs;
-    return {x.dtype, joined(subrange(x.shape, 0, 2), outputs)};
-  }
+Field Pool::lower(const Lowering& lowering) const {
+  Schedule& schedule = lowering.schedule;
+  const auto& [dtype, shape] = lowering.result;
+  require(element_count(lowering.field(0).shape) > 0, "x {} has no elements to pool", lowering.field(0).shape);
+  Source x = schedule.source(lowering.field(0));
+  x.zero_point = zero_point_.value_or(0);
+  const Placement placement = place(window_, kernel_, x.shape, ceil_mode_);
+  const Pooling nest{placement.geometry, is_max() ? expr::Reducer::max : expr::Reducer::sum};
+  const Field pooled =
+      schedule.add_nest({nest, shape, {x}}, expr::compute_type(x.dtype), memory_order(x.shape, x.strides));
 
-  Field lower(const Lowering& lowering) const override {
-    Schedule& schedule = lowering.schedule;
-    const auto& [dtype, shape] = lowering.result;
-    require(element_count(lowering.field(0).shape) > 0, "x {} has no elements to pool", lowering.field(0).shape);
-    const Source x = schedule.source(lowering.field(0));
-    const Placement placement = place(window_, kernel_, x.shape, ceil_mode_);
-    const Pooling nest{placement.geometry, kind_ == PoolKind::max ? expr::Reducer::max : expr::Reducer::sum};
-    const Field pooled =
-        schedule.add_nest({nest, shape, {x}}, expr::compute_type(x.dtype), memory_order(x.shape, x.strides));
-
-    Lookup lookup(schedule, x, shape);
-    expr::Expr result = lookup.builder.take(pooled);
-    if (kind_ != PoolKind::max) {
-      expr::Expr factor = result.like(1);
-      for (int axis = 0; axis < kernel_.size(); ++axis) {
-        const Tensor shares = tap_shares(placement, axis, x.shape[axis + 2]);
-        const std::span all(shares.data<float>(), shares.size());
-        const bool uniform = std::ranges::count(all, all[0]) == shares.size();
-        factor = factor * (uniform ? result.like(all[0]) : lookup.table(axis + 2, shares));
-      }
-      result = result * factor;
+  Lookup lookup(schedule, x, shape);
+  expr::Expr result = convert(lookup.builder.take(pooled), expr::compute_type(dtype));
+  if (!is_max()) {
+    expr::Expr factor = result.like(1);
+    for (int axis = 0; axis < kernel_.size(); ++axis) {
+      const Tensor shares = tap_shares(placement, axis, x.shape[axis + 2]);
+      const std::span all(shares.data<float>(), shares.size());
+      const bool uniform = std::ranges::count(all, all[0]) == shares.size();
+      factor = factor * (uniform ? result.like(all[0]) : lookup.table(axis + 2, shares));
     }
-    return lookup.builder.finish(convert(result, dtype), dtype);
+    result = result * factor;
   }
+  return lookup.builder.finish(convert(result, dtype), dtype);
+}
 
- private:
-  /// For each output along an axis, 1 over the number of taps that count.
-  Tensor tap_shares(const Placement& placement, int axis, int64_t size) const {
-    const Geometry& geometry = placement.geometry;
-    const bool padded = kind_ == PoolKind::average_with_padding;
-    const int64_t low = padded ? -geometry.pad_before[axis] : 0,
-                  high = padded ? size + placement.pad_after[axis] : size;
-    Tensor shares(f32, {placement.outputs[axis]});
-    for (int64_t i = 0; i < shares.size(); ++i) {
-      const auto [first, end] = geometry.taps_inside(axis, i, low, high);
-      shares.data<float>()[i] = 1.0F / static_cast<float>(end - first);
-    }
-    return shares;
+Tensor Pool::tap_shares(const Placement& placement, int axis, int64_t size) const {
+  const Geometry& geometry = placement.geometry;
+  const bool padded = kind_ == Kind::average_with_padding;
+  const int64_t low = padded ? -geometry.pad_before[axis] : 0, high = padded ? size + placement.pad_after[axis] : size;
+  Tensor shares(f32, {placement.outputs[axis]});
+  for (int64_t i = 0; i < shares.size(); ++i) {
+    const auto [first, end] = geometry.taps_inside(axis, i, low, high);
+    shares.data<float>()[i] = 1.0F / static_cast<float>(end - first);
   }
+  return shares;
+}
 
-  PoolKind kind_;
-  Dims kernel_;
-  Window window_;
-  bool ceil_mode_;
-};
-
-}  // namespace
 }  // namespace ops
 
 Value max_pool(const Value& x, const Dims& kernel, const Window& window, bool ceil_mode) {
-  return ops::add_node<ops::Pool>({x}, ops::PoolKind::max, kernel, window, ceil_mode);
+  return ops::add_node<ops::Pool>({x}, ops::Pool::Kind::max, kernel, window, ceil_mode);
 }
 
 Value average_pool(const Value& x, const Dims& kernel, const Window& window, bool ceil_mode, bool count_padding) {
@@ -87,7 +75,7 @@ Value average_pool(const Value& x, const Dims& kernel, const Window& window, boo
       window.padding == Window::Padding::given && is_all(window.pad_before, 0) && is_all(window.pad_after, 0) &&
       is_all(window.dilations, 1))
     return reduce_mean(x, subrange(identity_order(x.rank()), 2, x.rank()), true);
-  return ops::add_node<ops::Pool>({x}, count_padding ? ops::PoolKind::average_with_padding : ops::PoolKind::average,
+  return ops::add_node<ops::Pool>({x}, count_padding ? ops::Pool::Kind::average_with_padding : ops::Pool::Kind::average,
                                   kernel, window, ceil_mode);
 }
 

@@ -37,7 +37,25 @@ bool is_torch_tensor(nb::handle object) {
   return is_a(object, torch.tensor);
 }
 
+/// The types that NumPy has only through ml_dtypes, and does not export. They travel as their bits.
+struct Extension {
+  DType type;
+  const char* name;
+  bool is_in_torch;
+};
+constexpr Extension extensions[] = {{bf16, "bfloat16", true},      {f8e4m3, "float8_e4m3fn", true},
+                                    {f8e5m2, "float8_e5m2", true}, {f4e2m1, "float4_e2m1fn", false},
+                                    {s4, "int4", false},           {u4, "uint4", false}};
+
+template <class Matches>
+const Extension* find_extension(const Matches& matches) {
+  const auto* found = std::ranges::find_if(extensions, matches);
+  return found == std::end(extensions) ? nullptr : found;
+}
+
 nb::dlpack::dtype dlpack_type(DType type) {
+  constexpr uint8_t dl_float8_e4m3fn = 10, dl_float8_e5m2 = 12;
+  if (type == f8e4m3 || type == f8e5m2) return {type == f8e4m3 ? dl_float8_e4m3fn : dl_float8_e5m2, 8, 1};
   using enum nb::dlpack::dtype_code;
   const auto code = type == bf16                ? Bfloat
                     : is_float(type)            ? Float
@@ -57,7 +75,7 @@ std::string attribute_text(nb::handle object, const char* name) {
 }
 
 DType element_type(const Borrowed& array, nb::handle object) {
-  for (int type = 0; type <= static_cast<int>(boolean); ++type)
+  for (int type = 0; type <= static_cast<int>(f8e5m2); ++type)
     if (dlpack_type(static_cast<DType>(type)) == array.dtype()) return static_cast<DType>(type);
   refuse(Error::Kind::unsupported, object, "Kiln has no such element type");
 }
@@ -116,9 +134,10 @@ void Arrays::add(nb::handle object) {
   const bool is_numpy = is_a(object, numpy.array);
   Borrowed array =
       !is_numpy && is_torch_tensor(object) ? borrow(torch_capsule(object, access_), access_) : borrow(object, access_);
-  // NumPy exports no bfloat16, which is an extension from ml_dtypes.
-  const bool as_bits = !array.is_valid() && is_numpy && attribute_text(object, "dtype") == "bfloat16";
-  if (as_bits) array = borrow(object.attr("view")("uint16"), access_);
+  const Extension* as_bits = find_extension([&](const Extension& extension) {
+    return !array.is_valid() && is_numpy && attribute_text(object, "dtype") == extension.name;
+  });
+  if (as_bits) array = borrow(object.attr("view")(as_bits->type == bf16 ? "uint16" : "uint8"), access_);
 
   if (!array.is_valid()) {
     if (!is_array(object)) throw Error(Error::Kind::invalid, "expected an array, not " + class_name(object));
@@ -136,7 +155,7 @@ void Arrays::add(nb::handle object) {
     views_.reserve(4);
     borrowed_.reserve(4);
   }
-  views_.push_back({const_cast<void*>(array.data()), as_bits ? bf16 : element_type(array, object),
+  views_.push_back({const_cast<void*>(array.data()), as_bits ? as_bits->type : element_type(array, object),
                     Dims(array.shape_ptr(), array.shape_ptr() + rank),
                     Dims(array.stride_ptr(), array.stride_ptr() + rank), Device::cpu()});
   borrowed_.push_back(std::move(array));
@@ -144,13 +163,18 @@ void Arrays::add(nb::handle object) {
 
 nb::object Arrays::same_kind(Tensor tensor) const {
   const DType type = tensor.dtype();
+  const Extension* extension = find_extension([&](const Extension& one) { return one.type == type; });
   if (first_.is_valid() && !is_a(first_, numpy.array)) {
+    if (extension && !extension->is_in_torch && !is_numpy_scalar(first_))
+      throw Error(Error::Kind::unsupported, std::string("a result of type ") + extension->name +
+                                                " can only be a NumPy array; return kiln.pack of it");
     if (is_torch_tensor(first_)) return torch.from_dlpack(lend<>(std::move(tensor), type));
     if (!is_numpy_scalar(first_) && nb::hasattr(first_, "__array_namespace__"))
       return first_.attr("__array_namespace__")().attr("from_dlpack")(lend<nb::array_api>(std::move(tensor), type));
   }
-  if (type != bf16) return lend<nb::numpy>(std::move(tensor), type);
-  return lend<nb::numpy>(std::move(tensor), u16).attr("view")(nb::module_::import_("ml_dtypes").attr("bfloat16"));
+  if (!extension) return lend<nb::numpy>(std::move(tensor), type);
+  return lend<nb::numpy>(std::move(tensor), type == bf16 ? u16 : u8)
+      .attr("view")(nb::module_::import_("ml_dtypes").attr(extension->name));
 }
 
 nb::list Arrays::same_kind(std::vector<Tensor> tensors) const {
@@ -172,7 +196,7 @@ void bind_arrays(nb::module_& module) {
   numpy = {keep(library.attr("ndarray")), keep(library.attr("generic"))};
 
   nb::enum_<DType> types(module, "DType", "How an array's elements are stored.");
-  for (int type = 0; type <= static_cast<int>(boolean); ++type)
+  for (int type = 0; type < dtype_count; ++type)
     types.value(std::string(name_of(static_cast<DType>(type))).c_str(), static_cast<DType>(type));
   module.def("is_array", is_array, nb::arg().none());
 }

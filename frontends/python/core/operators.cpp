@@ -4,6 +4,7 @@
 
 #include <kiln/decoding.hpp>
 #include <kiln/ops.hpp>
+#include <kiln/quantization.hpp>
 
 #include "bindings.hpp"
 
@@ -77,6 +78,20 @@ void bind_options(nb::module_& ops) {
       .def(nb::init<Resampling::Mode, Resampling::Coordinates, Resampling::Rounding>());
 }
 
+void bind_quantization(nb::module_& ops) {
+  ops.def("quantize",
+          [](const Value& x, DType dtype, const Value& scale, const Value& zero_point, int axis, int64_t group) {
+            return quantize(x, dtype, {scale, zero_point, axis, group});
+          });
+  ops.def("dequantize", [](const Value& x, const Value& scale, const Value& zero_point, int axis, int64_t group) {
+    return dequantize(x, {scale, zero_point, axis, group});
+  });
+  ops.def("fit_quantization", [](const Value& x, DType dtype, const Dims& axes, int64_t group, bool symmetric) {
+    const Quantization fit = fit_quantization(x, dtype, axes, group, symmetric);
+    return symmetric ? std::vector{fit.scale} : std::vector{fit.scale, fit.zero_point};
+  });
+}
+
 }  // namespace
 
 void bind_operators(nb::module_& module) {
@@ -86,6 +101,7 @@ void bind_operators(nb::module_& module) {
 
   nb::module_ ops = module.def_submodule("ops");
   bind_options(ops);
+  bind_quantization(ops);
   // clang-format off
 #define BIND(name) ops.def(#name, kiln::name);
   BIND(elementwise) BIND(cast)
@@ -97,6 +113,7 @@ void bind_operators(nb::module_& module) {
   BIND(batch_norm) BIND(lrn)
   BIND(matmul) BIND(conv) BIND(conv_transpose) BIND(max_pool) BIND(average_pool) BIND(resize) BIND(rescale)
   BIND(rotary_embedding)
+  BIND(pack) BIND(unpack) BIND(matmul_integer) BIND(conv_integer)
 #undef BIND
       // clang-format on
       ops.def("batch_norm_training", [](const Value& x, const Value& scale, const Value& shift, double epsilon) {

@@ -18,6 +18,7 @@ from kiln._operators import *  # noqa: F403
 from kiln._program import Port as Port
 from kiln._program import Program as Program
 from kiln._program import Step as Step
+from kiln._quantization import *  # noqa: F403
 from kiln._values import Size as Size
 from kiln._values import Value as Value
 
@@ -28,6 +29,7 @@ dynamic = _core.dynamic
 
 f32, f64, f16, bf16 = DType.f32, DType.f64, DType.f16, DType.bf16
 s8, u8, s16, u16, s32, s64, boolean = DType.s8, DType.u8, DType.s16, DType.u16, DType.s32, DType.s64, DType.boolean
+f8e4m3, f8e5m2, f4e2m1, s4, u4 = DType.f8e4m3, DType.f8e5m2, DType.f4e2m1, DType.s4, DType.u4
 
 
 def system_info() -> dict[str, str]:

@@ -26,6 +26,11 @@ class DType(enum.Enum):
     s32 = 8
     s64 = 9
     boolean = 10
+    f8e4m3 = 11
+    f8e5m2 = 12
+    f4e2m1 = 13
+    s4 = 14
+    u4 = 15
 
 class Value:
     @property

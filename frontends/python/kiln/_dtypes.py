@@ -15,6 +15,11 @@ NUMPY_NAMES = {
     DType.s32: "int32",
     DType.s64: "int64",
     DType.boolean: "bool",
+    DType.f8e4m3: "float8_e4m3fn",
+    DType.f8e5m2: "float8_e5m2",
+    DType.f4e2m1: "float4_e2m1fn",
+    DType.s4: "int4",
+    DType.u4: "uint4",
 }
 FLOATS = (DType.f32, DType.f64, DType.f16, DType.bf16)
 _BY_NAME = {name: dtype for dtype, name in NUMPY_NAMES.items()} | dict(DType.__members__)

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "ops/operator.hpp"
+#include "ops/window.hpp"
+
+namespace kiln::ops {
+
+class Pool final : public Operator {
+ public:
+  enum class Kind : uint8_t { max, average, average_with_padding };
+
+  Pool(Kind kind, const Dims& kernel, const Window& window, bool ceil_mode);
+  std::string_view name() const override { return is_max() ? "max_pool" : "average_pool"; }
+  Role role(int) const override { return Role::stored; }
+  TensorType infer(Arguments arguments) const override;
+  Field lower(const Lowering& lowering) const override;
+
+  bool is_max() const { return kind_ == Kind::max; }
+  /// The same average, of bytes less their zero point, in f32.
+  std::shared_ptr<const Pool> of_integers(int zero_point) const;
+
+ private:
+  /// For each output along an axis, 1 over the number of taps that count.
+  Tensor tap_shares(const Placement& placement, int axis, int64_t size) const;
+
+  Kind kind_;
+  Dims kernel_;
+  Window window_;
+  bool ceil_mode_;
+  std::optional<int> zero_point_;
+};
+
+}  // namespace kiln::ops
