@@ -50,21 +50,22 @@ Machine detect() {
                      .l3_bytes = 8 << 20};
   read_caches(machine);
 
-  std::string_view isa = "avx2";
+  const std::string& cap = settings().isa;
+  const ptrdiff_t highest = rank_of(cap.empty() ? levels.back() : cap);
+  std::string_view isa;
   const vir::Target* target = nullptr;
 #if defined(__x86_64__)
   machine.model = x86::model_name();
-  target = x86::avx2_target();
+  for (ptrdiff_t rank = highest; rank > 0 && !target; --rank) target = x86::target_for(isa = levels[rank]);
 #elif defined(__aarch64__)
   isa = "neon";
   machine.model = a64::model_name();
   target = a64::neon_target();
 #endif
-  const std::string& cap = settings().isa;
-  if (!cap.empty() && rank_of(cap) < rank_of(isa)) {
-    machine.note = cap == levels[0] ? "KILN_ISA asks for it" : text("Kiln generates no code for KILN_ISA={}", cap);
+  if (highest == 0) {
+    machine.note = "KILN_ISA asks for it";
   } else if (!target) {
-    machine.note = "Kiln generates code only for AArch64, and for x86-64 CPUs with AVX2, FMA and F16C";
+    machine.note = text("Kiln generates no code for this CPU{}{}", cap.empty() ? "" : " under KILN_ISA=", cap);
   } else if (!vir::CodePages::are_allowed()) {
     machine.note = "the host forbids executable memory";
   } else {
@@ -73,6 +74,8 @@ Machine detect() {
     machine.vector_bytes = target->vector_bytes;
     machine.vector_registers = target->vector_registers;
     machine.multiplies_by_lane = target->multiplies_by_lane;
+    machine.dots = target->dots;
+    machine.fuses_multiply_add = target->fuses_multiply_add;
   }
   return machine;
 }

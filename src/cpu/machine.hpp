@@ -5,11 +5,9 @@
 #include <string>
 #include <string_view>
 
-namespace kiln::cpu {
+#include "cpu/vir/target.hpp"
 
-namespace vir {
-struct Target;
-}
+namespace kiln::cpu {
 
 struct Machine {
   std::string_view isa;  ///< As KILN_ISA names it. For reports only: nests ask for the capabilities below.
@@ -22,6 +20,8 @@ struct Machine {
 
   /// Whether broadcasts of adjacent words that feed multiply-adds share one load, and one register while they last.
   bool multiplies_by_lane = false;
+  vir::Dots dots;
+  bool fuses_multiply_add = true;
 
   int lanes(int element_bytes = 4) const { return vector_bytes / element_bytes; }
 };

@@ -59,17 +59,18 @@ class Allocation : public testing::Test {
     EXPECT_EQ(loop.spills, 0);
     EXPECT_EQ(loop.moves, 0);
     EXPECT_EQ(loop.multiply_adds, rows * vectors);
-    const int loads = rows + vectors, advances = rows + 1;
+    const int loads = (is_sse ? 2 : 1) * rows + vectors, advances = rows + 1;
     EXPECT_EQ(loop.instructions, rows * vectors + loads + advances + 1);
   }
 
   Builder b;
+  const bool is_sse = machine().isa == "sse41";  // It has no broadcast, and no unaligned memory operands.
   int lanes = lanes_of(f32);
   int64_t bytes = machine().vector_bytes;
-  bool has_memory_operands = machine().isa != "neon";
+  bool has_memory_operands = machine().isa != "neon" && !is_sse;
 };
 
-TEST_F(Allocation, TallTileHasNoOverhead) { contraction((machine().vector_registers - 3) / 2, 2); }
+TEST_F(Allocation, TallTileHasNoOverhead) { contraction(std::min((machine().vector_registers - 3) / 2, 9), 2); }
 
 TEST_F(Allocation, WideTileHasNoOverhead) { contraction((machine().vector_registers - 4) / 3, 3); }
 
@@ -85,14 +86,14 @@ TEST_F(Allocation, LoadsFoldAndDeadCodeGoes) {
   EXPECT_EQ(hot_loop().instructions, has_memory_operands ? 3 : 4);
 }
 
-TEST_F(Allocation, TransposeTakesTwoRoundsOfShuffles) {
+TEST_F(Allocation, TransposeTakesOneStepForEachDoubling) {
   b.loop(b.argument(2), [&] {
     std::vector<Address> rows(lanes);
     for (int i = 0; i < lanes; ++i) rows[i] = {b.argument(0), int64_t{1000} * i};
     for (Reg column : b.load_transposed(f32, rows, lanes)) b.store(f32, {b.argument(1)}, column, lanes);
   });
-  // For each vector: two loads of a half, two shuffles and a store.
-  EXPECT_LE(hot_loop().instructions, 5 * lanes + 1);
+  // For each vector: a load, the shuffles and a store.
+  EXPECT_LE(hot_loop().instructions, (2 + std::countr_zero<unsigned>(lanes)) * lanes + 1);
 }
 
 TEST_F(Allocation, IdleValuesAreSpilledOutsideTheLoop) {

@@ -46,7 +46,11 @@ void check(Op op, DType type, const std::vector<DType>& types, uint64_t bits = 0
           const Bits expected =
               expr::evaluate({op, type, {}, bits}, types[0], values[0][i], values[1][i], values[2][i]);
           const Bits actual = expr::load_element(type, &output[lane * size_of(type)]);
-          ASSERT_TRUE(same(type, actual, expected))
+          const auto apart = [&](Op step, Bits x, Bits y) { return expr::evaluate({step, type}, type, x, y, 0); };
+          const bool rounds_twice =
+              op == Op::fma && !machine().fuses_multiply_add &&
+              same(type, actual, apart(Op::add, apart(Op::mul, values[0][i], values[1][i]), values[2][i]));
+          ASSERT_TRUE(rounds_twice || same(type, actual, expected))
               << to_string(function) << "interpreted: " << interpret << std::hex << ", of " << values[0][i] << ' '
               << values[1][i] << ' ' << values[2][i] << " gave " << actual << ", expected " << expected;
         }
@@ -87,6 +91,49 @@ TEST(Operations, Conversions) {
     }
   for (DType storage : {f16, bf16, s8, u8, s16, u16})
     check(Op::narrow, expr::compute_type(storage), {expr::compute_type(storage)}, static_cast<uint64_t>(storage));
+}
+
+TEST(Operations, DotProducts) {
+  std::mt19937 random(1);
+  const int lanes = lanes_of(s32);
+  for (const auto& [a_type, b_type] : {std::pair{u8, s8}, {s8, u8}, {s8, s8}, {u8, u8}, {s16, s16}, {bf16, bf16}})
+    for (int trial = 0; trial < 24; ++trial) {
+      const DType type = expr::compute_type(a_type);
+      const int size = size_of(a_type);
+      const bool repeats_a = trial % 3 == 1, repeats_b = trial % 3 == 2;
+      // The ends of the ranges would saturate a narrow sum. Small whole floats have exact sums in any order.
+      const auto draw = [&] {
+        const auto bits = static_cast<uint32_t>(random());
+        if (type == f32) return expr::bits_of(f32, static_cast<int>(bits % 200) - 100);
+        const uint32_t sign = 1U << (8 * size - 1);
+        return Bits{std::array{bits, sign, sign - 1, UINT32_MAX}[random() % 4]};
+      };
+      VectorBytes x, y, start;
+      for (int at = 0; at < max_vector_bytes; at += size) {
+        expr::store_element(a_type, &x[at], draw());
+        expr::store_element(b_type, &y[at], draw());
+        if (at % 4 == 0) expr::store_element(type, &start[at], draw());
+      }
+      Builder b;
+      const auto operand = [&](int index, bool repeats) {
+        return repeats ? b.broadcast(s32, {b.argument(index)}) : b.load(s32, {b.argument(index)}, lanes);
+      };
+      const Reg sum = b.variable(b.load(type, {b.argument(2)}, lanes)), first = operand(0, repeats_a);
+      b.dot(sum, a_type, first, b_type, operand(1, repeats_b));
+      b.store(type, {b.argument(2)}, sum, lanes);
+      VectorBytes sums = start;
+      Kernel(std::move(b).finish(), "dot", trial % 4 == 0)(std::array{word(&x), word(&y), word(&sums)}.data());
+
+      const auto value = [&](DType storage, const uint8_t& at) {
+        return static_cast<int64_t>(expr::number_of(type, expr::load_element(storage, &at)));
+      };
+      for (int at = 0; at < 4 * lanes; at += 4) {
+        int64_t expected = value(type, start[at]);
+        for (int k = 0; k < 4; k += size)
+          expected += value(a_type, x[(repeats_a ? 0 : at) + k]) * value(b_type, y[(repeats_b ? 0 : at) + k]);
+        ASSERT_EQ(value(type, sums[at]), static_cast<int32_t>(expected)) << name_of(a_type) << name_of(b_type) << trial;
+      }
+    }
 }
 
 TEST(Operations, Shuffles) {

@@ -44,7 +44,10 @@ void run_a_kernel() {
 
 TEST(Settings, IsaIsACap) {
   expect_report("KILN_ISA", "interpreter", run_a_kernel, "^interpreter .KILN_ISA asks for it. gives 42");
-  expect_report("KILN_ISA", "sse41", run_a_kernel, "^interpreter .*KILN_ISA=sse41. gives 42");
+#if defined(__x86_64__)
+  expect_report("KILN_ISA", "sse41", run_a_kernel, "^sse41 .. gives 42");
+  expect_report("KILN_ISA", "neon", run_a_kernel, "^interpreter .*KILN_ISA=neon. gives 42");
+#endif
   expect_report("KILN_ISA", "avx3", run_a_kernel, "KILN_ISA is 'avx3'; expected one of interpreter, ");
 }
 
@@ -71,7 +74,9 @@ class GeneratedCode : public testing::Test {
   void TearDown() override { unsetenv("KILN_TEST_CHILD"); }
 };
 
-TEST_F(GeneratedCode, RunsUnderAHigherCap) { expect_report("KILN_ISA", "amx", run_a_kernel, "^avx2 .. gives 42"); }
+TEST_F(GeneratedCode, RunsUnderAHigherCap) {
+  expect_report("KILN_ISA", "amx", run_a_kernel, "^[a-z0-9_]+ .. gives 42");
+}
 
 TEST_F(GeneratedCode, IsNamedForPerf) {
   const auto show_map = [] {

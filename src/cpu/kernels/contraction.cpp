@@ -35,8 +35,9 @@ class Contraction final : public TaskRoutine {
       : step_(step),
         problem_(contraction_problem(step)),
         lists_(problem_.layout.taps == Taps::lists),
-        tiling_(Tiling::choose(problem_.rows, problem_.columns, lists_)),
-        outer_count_(element_count(problem_.outer_extents)) {
+        outer_count_(element_count(problem_.outer_extents)),
+        tiling_(Tiling::choose(problem_.rows, problem_.columns, lists_,
+                               ceil_div(threads, outer_count_ * problem_.groups))) {
     choose_depth_blocks();
     choose_tasks(threads);
     make_products();
@@ -152,6 +153,7 @@ class Contraction final : public TaskRoutine {
     const int64_t most_block_rows =
         std::clamp<int64_t>(cpu.l2_bytes * 5 / 8 / row_bytes, 48, order_ == Product::Order::rows_first ? 1024 : 192);
     row_parts_ = std::min(tiling_.row_tiles(), ceil_div(problem_.rows, most_block_rows));
+    const int64_t least_row_parts = row_parts_;
     if (depth_blocks_ > 1) column_parts_ = std::min(tiling_.column_tiles(), ceil_div(problem_.columns, 768));
 
     // Threads split the larger operand, so that each reads only its share of it.
@@ -169,7 +171,10 @@ class Contraction final : public TaskRoutine {
     split(column_parts_, tiling_.column_tiles());
     split(row_parts_, tiling_.row_tiles() / 2);
     if (group_parts_ * row_parts_ * column_parts_ > 1) outer_parts_ = outer_count_;
-    tasks = outer_parts_ * group_parts_ * row_parts_ * column_parts_;
+    const int64_t others = outer_parts_ * group_parts_ * column_parts_;
+    if (threaded && outer_parts_ == outer_count_)
+      row_parts_ = balanced_parts(row_parts_, {least_row_parts, tiling_.row_tiles() + 1}, others, threads);
+    tasks = others * row_parts_;
   }
 
   /// Where B stays in the cache, it is A that has to be fetched ahead.
@@ -228,8 +233,8 @@ class Contraction final : public TaskRoutine {
   const ops::Step step_;
   const ContractionProblem problem_;
   const bool lists_;
-  const Tiling tiling_;
   const int64_t outer_count_;
+  const Tiling tiling_;
   const std::vector<OperandSteps> steps_ = operand_steps(problem_.layout);
   Product::Order order_ = Product::Order::columns_first;
   Product whole_, first_, middle_, last_;

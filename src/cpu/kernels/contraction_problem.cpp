@@ -111,7 +111,7 @@ bool needs_padding(const ops::Geometry& geometry, const Dims& source, const Dims
 bool lists_taps(const ops::Step& step) {
   const auto& [geometry, groups] = *step.as<ops::Convolution>();
   const Dims& source = step.sources[0].shape;
-  if (source[1] < machine().lanes()) return false;  // Too little work for each tap to pay for its address.
+  if (source[1] < few_channels) return false;  // Too little work for each tap to pay for its address.
   if (needs_padding(geometry, source, step.extents)) return true;
   // Lists let tiles cross from one line of the image to the next.
   return geometry.kernel.size() > 1 && subrange(source, 2, source.size()) != subrange(step.extents, 2, source.size());

@@ -5,6 +5,9 @@
 
 namespace kiln::cpu {
 
+/// With fewer channels than this, a convolution reads its image in any layout.
+inline constexpr int64_t few_channels = 8;
+
 /// A contraction in the terms of a product. Strides are over the step's extents, in bytes, and the operands are
 /// numbered as TileKernelSpec has them.
 struct ContractionProblem {

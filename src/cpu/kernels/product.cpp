@@ -1,5 +1,7 @@
 #include "cpu/kernels/product.hpp"
 
+#include <cmath>
+
 #include "base/errors.hpp"
 
 namespace kiln::cpu {
@@ -34,15 +36,21 @@ double Tiling::cycles() const {
          static_cast<double>(row_tiles() - tall_tiles()) * row_of_tiles(tile_rows - 1);
 }
 
-Tiling Tiling::choose(int64_t rows, int64_t columns, bool lists) {
+Tiling Tiling::choose(int64_t rows, int64_t columns, bool lists, int64_t threads) {
   constexpr int most_listed_rows = 8, most_vectors = 8;
   const int registers = machine().vector_registers;
   Tiling best;
+  double least = INFINITY;
   for (int vectors = 1; vectors <= std::min<int64_t>(most_vectors, ceil_div(columns, machine().lanes())); ++vectors) {
     int height = lists ? most_listed_rows : registers * 3 / 4;
     while (height * vectors + operand_registers(height, vectors) > registers) --height;
-    const Tiling candidate{rows, columns, static_cast<int>(ceil_div(rows, ceil_div(rows, height))), vectors};
-    if (vectors == 1 || candidate.cycles() < best.cycles()) best = candidate;
+    for (bool is_enough = false; !is_enough && height > 0; --height) {
+      const Tiling candidate{rows, columns, static_cast<int>(ceil_div(rows, ceil_div(rows, height))), vectors};
+      const int64_t tiles = candidate.row_tiles() * candidate.column_tiles();
+      is_enough = tiles >= 2 * threads || threads <= 2;
+      const double idling = is_enough ? 1 : static_cast<double>(round_up(tiles, threads)) / static_cast<double>(tiles);
+      if (const double cycles = candidate.cycles() * idling; cycles < least) best = candidate, least = cycles;
+    }
   }
   return best;
 }

@@ -11,8 +11,9 @@ struct Tiling {
   int64_t rows = 0, columns = 0;
   int tile_rows = 1, tile_vectors = 1;
 
-  /// The legal tiling that takes the fewest cycles. Lists of taps need a register for each row.
-  static Tiling choose(int64_t rows, int64_t columns, bool lists = false);
+  /// The legal tiling that takes the fewest cycles. Lists of taps need a register for each row. Tiles get smaller
+  /// where there would be too few for the threads that share them, which changes no sum.
+  static Tiling choose(int64_t rows, int64_t columns, bool lists = false, int64_t threads = 1);
   /// For each step of the depth.
   double cycles() const;
 

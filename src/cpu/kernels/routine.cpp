@@ -8,11 +8,23 @@
 namespace kiln::cpu {
 
 int64_t wanted_tasks(double cycles, int threads) {
-  constexpr double least_cycles = 5000;
+  constexpr double least_cycles = 3000;
   constexpr int64_t most_for_a_thread = 8;
   const auto affordable = static_cast<int64_t>(std::min(cycles / least_cycles, 1e9));
   if (threads == 1 || affordable < 2) return 1;
   return affordable < threads ? affordable : threads * std::min(affordable / threads, most_for_a_thread);
+}
+
+int64_t balanced_parts(int64_t parts, Range allowed, int64_t others, int threads) {
+  const auto cost = [&](int64_t count) {
+    return static_cast<double>(round_up(count * others, threads)) / static_cast<double>(count * others) +
+           0.05 * static_cast<double>(std::abs(count - parts)) / static_cast<double>(parts);
+  };
+  int64_t best = parts;
+  for (int64_t count = std::max(allowed.first, parts - threads); count < std::min(allowed.end, parts + threads);
+       ++count)
+    if (cost(count) < cost(best)) best = count;
+  return best;
 }
 
 void TaskRoutine::run(const Pointer* operands, const graph::RunContext& context) const {

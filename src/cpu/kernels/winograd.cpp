@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "base/errors.hpp"
+#include "cpu/kernels/contraction_problem.hpp"
 #include "cpu/kernels/product.hpp"
 #include "cpu/kernels/winograd_formulas.hpp"
 
@@ -131,7 +132,7 @@ class Winograd final : public TaskRoutine {
         channels_(x_.shape[1]),
         lanes_(machine().lanes()),
         grid_{step.extents[0], ceil_div(step.extents[2], tile_), ceil_div(step.extents[3], tile_)},
-        tiling_(Tiling::choose(element_count(grid_), step.extents[1])),
+        tiling_(Tiling::choose(element_count(grid_), step.extents[1], false, threads)),
         stream_steps_(stream_steps(step)),
         epilogue_(Epilogue::of(step, 3, 1)) {
     choose_tasks(threads);
@@ -195,9 +196,8 @@ class Winograd final : public TaskRoutine {
     row_parts_ = std::min(tiling_.row_tiles(), ceil_div(tiling_.rows, std::clamp<int64_t>(cached_tiles, 28, 48)));
     if (wanted > 1 && row_parts_ < threads)
       column_parts_ = std::min(tiling_.column_tiles(), ceil_div(threads, row_parts_));
-    if (wanted > 1 && row_parts_ * column_parts_ % threads)
-      row_parts_ =
-          std::min(tiling_.row_tiles(), ceil_div(round_up(row_parts_ * column_parts_, threads), column_parts_));
+    if (wanted > 1)
+      row_parts_ = balanced_parts(row_parts_, {row_parts_, tiling_.row_tiles() + 1}, column_parts_, threads);
     strips_ = std::min<int64_t>(2, tiling_.column_tiles());
     tasks = row_parts_ * column_parts_;
     threaded = wanted > 1;
@@ -307,7 +307,7 @@ int choose_winograd_tile(const ops::Step& step, bool constant_weights) {
   const int64_t inputs = step.sources[0].shape[1], outputs = step.extents[1], lanes = machine().lanes();
   constexpr int64_t most_inputs = 1024;  // Past this, one unbroken sum would exceed the error bound.
   if (groups != 1 || geometry.kernel != Dims{3, 3} || geometry.strides != Dims{1, 1} ||
-      geometry.dilations != Dims{1, 1} || inputs < lanes || inputs > most_inputs)
+      geometry.dilations != Dims{1, 1} || inputs < few_channels || inputs > most_inputs)
     return 0;
 
   // Weights may have to come from memory, at about six bytes a cycle, while the products run.

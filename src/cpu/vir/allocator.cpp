@@ -13,38 +13,44 @@ constexpr int max_registers = 32;
 
 Place in_register(int number) { return {Place::reg, static_cast<int8_t>(number)}; }
 
-/// The scalar or the vector registers.
+/// The registers of one kind.
 struct Bank {
   int count = 0;
   uint32_t free = 0;
   std::array<Reg, max_registers> holders;
+
+  uint32_t all() const { return static_cast<uint32_t>((uint64_t{1} << count) - 1); }
 };
 
 /// A loop or branch. It ends with the registers as they were at its head, so all paths agree.
 struct Block {
   int head = 0;
   int end = Liveness::never;
-  std::array<Bank, 2> banks;
-  std::array<uint32_t, 2> saved = {};  // The registers whose values were in memory too.
+  std::array<Bank, bank_count> banks;
+  std::array<uint32_t, bank_count> saved = {};  // The registers whose values were in memory too.
 };
 
 struct Location {
   int8_t number = -1;
   int8_t home = -1;       // Its register at the head of the block.
   bool is_saved = false;  // Its current value can be fetched from memory.
-  bool vector = false;
+  uint8_t bank = scalars;
   int slot = -1;
   int next_use = Liveness::never;
 };
 
 class Allocator {
  public:
-  Allocator(const Function& function, std::array<int, 2> counts)
+  Allocator(const Function& function, std::array<int, bank_count> counts)
       : function_(function), liveness_(function), locations_(function.values.size()), blocks_(1) {
-    for (int kind : {0, 1}) banks_[kind] = {counts[kind], UINT32_MAX >> (max_registers - counts[kind])};
+    for (int kind : {scalars, vectors, masks}) {
+      banks_[kind].count = counts[kind];
+      banks_[kind].free = banks_[kind].all();
+    }
     for (Reg reg = {0}; reg.id < std::ssize(locations_); ++reg.id)
-      at(reg) = {
-          .is_saved = function[reg].is_given(), .vector = function[reg].vector, .next_use = liveness_[reg].first_use};
+      at(reg) = {.is_saved = function[reg].is_given(),
+                 .bank = static_cast<uint8_t>(function[reg].bank()),
+                 .next_use = liveness_[reg].first_use};
     result_.frame_bytes = static_cast<int>(function.local_bytes);
     result_.code.reserve(function.instructions.size() * 3 / 2 + 16);
   }
@@ -64,7 +70,7 @@ class Allocator {
         if (point.operands[k]) at(point.operands[k]).next_use = point.next_use[k];
       for (Reg reg = point.first_to_end; reg; reg = liveness_[reg].next_to_end) {
         release(reg);
-        if (at(reg).slot >= 0) free_slots_[at(reg).vector].push_back(at(reg).slot);
+        if (at(reg).slot >= 0) free_slots_[at(reg).bank].push_back(at(reg).slot);
       }
       if (instruction.opens_block()) enter_block(point.block_end);
       ++position_;
@@ -83,41 +89,41 @@ class Allocator {
       case Value::variable: return {.kind = Place::slot, .offset = at(reg).slot};
       case Value::argument: return {.kind = Place::argument, .offset = bits};
       case Value::local: return {.kind = Place::frame_address, .offset = bits};
-      default: return {.kind = value.vector ? Place::constant : Place::immediate, .offset = reg.id};
+      default: return {.kind = value.bank() == scalars ? Place::immediate : Place::constant, .offset = reg.id};
     }
   }
 
   Place place_of(Reg reg) { return at(reg).number >= 0 ? in_register(at(reg).number) : source_of(reg); }
 
-  void copy(bool vector, Place to, Place from) {
-    if (to != from) result_.code.push_back({nullptr, vector, to, {from}});
+  void copy(int bank, Place to, Place from) {
+    if (to != from) result_.code.push_back({nullptr, bank == vectors, to, {from}, {}, bank == masks});
   }
 
   void occupy(Reg reg, int number) {
     Location& location = at(reg);
-    Bank& bank = banks_[location.vector];
+    Bank& bank = banks_[location.bank];
     location.number = static_cast<int8_t>(number);
     bank.holders[number] = reg;
     bank.free &= ~(1U << number);
-    if (!location.vector) result_.scalar_registers = std::max(result_.scalar_registers, number + 1);
+    if (location.bank == scalars) result_.scalar_registers = std::max(result_.scalar_registers, number + 1);
   }
 
   void release(Reg reg) {
     Location& location = at(reg);
     if (location.number < 0) return;
-    Bank& bank = banks_[location.vector];
+    Bank& bank = banks_[location.bank];
     bank.holders[location.number] = {};
     bank.free |= 1U << location.number;
     location.number = -1;
   }
 
-  int new_slot(bool vector) {
-    if (std::vector<int>& slots = free_slots_[vector]; !slots.empty()) {
+  int new_slot(int bank) {
+    if (std::vector<int>& slots = free_slots_[bank]; !slots.empty()) {
       const int slot = slots.back();
       slots.pop_back();
       return slot;
     }
-    const int size = vector ? function_.vector_bytes : 8;
+    const int size = bank == vectors ? function_.vector_bytes : 8;
     const int slot = (result_.frame_bytes + size - 1) / size * size;
     result_.frame_bytes = slot + size;
     return slot;
@@ -125,8 +131,8 @@ class Allocator {
 
   void evict(Reg reg) {
     if (Location& location = at(reg); !location.is_saved) {
-      if (location.slot < 0) location.slot = new_slot(location.vector);
-      copy(location.vector, source_of(reg), in_register(location.number));
+      if (location.slot < 0) location.slot = new_slot(location.bank);
+      copy(location.bank, source_of(reg), in_register(location.number));
       location.is_saved = true;
     }
     release(reg);
@@ -134,7 +140,7 @@ class Allocator {
 
   bool has_home(Reg reg) {
     const Location& location = at(reg);
-    return location.home >= 0 && blocks_.back().banks[location.vector].holders[location.home] == reg;
+    return location.home >= 0 && blocks_.back().banks[location.bank].holders[location.home] == reg;
   }
 
   /// The furthest next use goes, and sooner if it needs no store. But first go the values from outside the block
@@ -157,21 +163,21 @@ class Allocator {
   }
 
   int find_register(Reg reg, uint32_t pinned) {
-    const Bank& bank = banks_[at(reg).vector];
+    const Bank& bank = banks_[at(reg).bank];
     if (!bank.free) evict(choose_victim(bank, pinned));
     const int home = at(reg).home;
     return home >= 0 && (bank.free >> home & 1) ? home : std::countr_zero(bank.free);
   }
 
   void fetch(Reg reg, int number) {
-    copy(at(reg).vector, in_register(number), source_of(reg));
+    copy(at(reg).bank, in_register(number), source_of(reg));
     occupy(reg, number);
   }
 
-  uint32_t registers_of_inputs(const Liveness::Point& point, bool vector) {
+  uint32_t registers_of_inputs(const Liveness::Point& point, int bank) {
     uint32_t mask = 0;
     for (Reg reg : std::span(point.operands).first(Liveness::result))
-      if (reg && at(reg).vector == vector && at(reg).number >= 0) mask |= 1U << at(reg).number;
+      if (reg && at(reg).bank == bank && at(reg).number >= 0) mask |= 1U << at(reg).number;
     return mask;
   }
 
@@ -186,7 +192,7 @@ class Allocator {
         foldable = 0;
         continue;
       }
-      fetch(reg, find_register(reg, registers_of_inputs(point, at(reg).vector)));
+      fetch(reg, find_register(reg, registers_of_inputs(point, at(reg).bank)));
     }
   }
 
@@ -210,23 +216,20 @@ class Allocator {
 
     if (instruction.tied >= 0) tie(instruction, point, instruction.tied == 0 ? a : instruction.tied == 1 ? b : c);
 
-    bool vector = false;
+    int bank = scalars;
     if (instruction.result) {
       Location& location = at(instruction.result);
       if (location.number < 0) occupy(instruction.result, find_result_register(instruction, point));
       location.is_saved = false;
-      vector = location.vector;
+      bank = location.bank;
       result = in_register(location.number);
     }
-    if (instruction.code == Code::copy) return copy(vector, result, a);
+    if (instruction.code == Code::copy) return copy(bank, result, a);
     if (instruction.destructive && a != result && b != result && c != result) {
-      // The copy can be the load of an argument that is in memory.
-      if (c.kind > Place::reg)
-        copy(vector, result, std::exchange(c, result));
-      else if (b.kind > Place::reg)
-        copy(vector, result, std::exchange(b, result));
-      else
-        copy(vector, result, std::exchange(a, result));
+      // The copy can be the load of an argument that is in memory, unless that is a broadcast.
+      const auto is_whole = [&](Place place) { return place.kind != Place::memory || !instruction.broadcast; };
+      const auto is_load = [&](Place place) { return place.kind > Place::reg && is_whole(place); };
+      copy(bank, result, std::exchange(is_load(c) ? c : is_load(b) || !is_whole(a) ? b : a, result));
     }
     Placed& placed = result_.code.emplace_back();
     placed.instruction = &instruction;
@@ -259,7 +262,7 @@ class Allocator {
     for (int k = Liveness::index; k >= 0; --k) {
       const Reg reg = point.operands[k];
       if (!reg || liveness_[reg].end != position_ || at(reg).number < 0) continue;
-      if (at(reg).vector == at(result).vector) inherited = at(reg).number;
+      if (at(reg).bank == at(result).bank) inherited = at(reg).number;
       release(reg);
     }
     return inherited >= 0 && !has_home(result) ? inherited : find_register(result, 0);
@@ -282,10 +285,12 @@ class Allocator {
     std::ranges::sort(demand.imports, [](const auto& a, const auto& b) {
       return a.benefit != b.benefit ? a.benefit > b.benefit : a.reg.id < b.reg.id;
     });
-    const auto scalars_end = std::stable_partition(demand.imports.begin(), demand.imports.end(),
-                                                   [&](const auto& import) { return !at(import.reg).vector; });
-    prepare_bank(0, {demand.imports.begin(), scalars_end}, demand);
-    prepare_bank(1, {scalars_end, demand.imports.end()}, demand);
+    auto first = demand.imports.begin();
+    for (int kind : {scalars, vectors, masks}) {
+      const auto end = std::stable_partition(first, demand.imports.end(),
+                                             [&](const auto& import) { return at(import.reg).bank == kind; });
+      prepare_bank(kind, {std::exchange(first, end), end}, demand);
+    }
   }
 
   void prepare_bank(int kind, std::span<const Liveness::Import> imports, const Liveness::Demand& demand) {
@@ -301,7 +306,7 @@ class Allocator {
       spare = 0;
     }
 
-    uint32_t idle = ~bank.free & (UINT32_MAX >> (max_registers - bank.count));
+    uint32_t idle = ~bank.free & bank.all();
     for (const Liveness::Import& import : imports)
       if (at(import.reg).number >= 0) idle &= ~(1U << at(import.reg).number);
     while (std::popcount(idle) > spare) {
@@ -317,7 +322,7 @@ class Allocator {
 
   void enter_block(int end) {
     Block& block = blocks_.emplace_back(Block{position_, end, banks_});
-    for (int kind : {0, 1})
+    for (int kind : {scalars, vectors, masks})
       for (int number = 0; number < banks_[kind].count; ++number)
         if (const Reg reg = banks_[kind].holders[number]; reg && at(reg).is_saved) block.saved[kind] |= 1U << number;
     mark_homes();
@@ -330,7 +335,7 @@ class Allocator {
   }
 
   void leave_block() {
-    for (int kind : {0, 1}) restore_bank(kind);
+    for (int kind : {scalars, vectors, masks}) restore_bank(kind);
     blocks_.pop_back();
     mark_homes();
   }
@@ -371,17 +376,17 @@ class Allocator {
   const Function& function_;
   Liveness liveness_;
   std::vector<Location> locations_;
-  std::array<Bank, 2> banks_;
+  std::array<Bank, bank_count> banks_;
   std::vector<Block> blocks_;  // The first stands for the whole function.
-  std::array<std::vector<int>, 2> free_slots_;
+  std::array<std::vector<int>, bank_count> free_slots_;
   int position_ = 0;
   Allocation result_;
 };
 
 }  // namespace
 
-Allocation allocate(const Function& function, int scalar_registers, int vector_registers) {
-  return Allocator(function, {scalar_registers, vector_registers}).run();
+Allocation allocate(const Function& function, int scalar_registers, int vector_registers, int mask_registers) {
+  return Allocator(function, {scalar_registers, vector_registers, mask_registers}).run();
 }
 
 HotLoop Allocation::hot_loop() const {

@@ -17,14 +17,14 @@ struct Place {
     memory,    // At `number` + `index` * `scale` + `offset`. A `number` of -1 is the start of the frame.
     slot,      // At byte `offset` of the frame.
     argument,  // Word `offset` of the argument array.
-    constant,  // The vector in virtual register `offset`.
+    constant,  // The vector or mask in virtual register `offset`.
     // Only copies read these.
     immediate,      // The scalar in virtual register `offset`.
     frame_address,  // The address of byte `offset` of the frame.
   };
 
   Kind kind = none;
-  int8_t number = -1;  ///< Scalar and vector registers each count from 0, and low numbers are used first.
+  int8_t number = -1;  ///< The registers of each bank count from 0, and low numbers are used first.
   int8_t index = -1;
   uint8_t scale = 1;
   int32_t offset = 0;
@@ -39,6 +39,7 @@ struct Placed {
   Place result;
   std::array<Place, 3> args;
   Place address;
+  bool mask = false;  ///< Whether a copy is of one.
 };
 
 struct Allocation {
@@ -50,6 +51,6 @@ struct Allocation {
 };
 
 /// The result points into the function.
-Allocation allocate(const Function& function, int scalar_registers, int vector_registers);
+Allocation allocate(const Function& function, int scalar_registers, int vector_registers, int mask_registers = 0);
 
 }  // namespace kiln::cpu::vir

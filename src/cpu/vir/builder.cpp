@@ -180,6 +180,14 @@ void Builder::update(Reg variable, Op op, Reg a, Reg b, Reg c) {
     append({.code = Code::scalar_op, .op = op, .result = variable, .args = {a, b}});
 }
 
+void Builder::dot(Reg variable, DType a_type, Reg a, DType b_type, Reg b) {
+  require(function_[variable].kind == Value::variable, "a kernel updates a register that is no variable");
+  const auto is_byte = [](DType type) { return type == s8 || type == u8; };
+  require((is_byte(a_type) && is_byte(b_type)) || (a_type == b_type && (a_type == s16 || a_type == bf16)),
+          "a kernel asks for a dot product of {} and {}; expected bytes, s16 or bf16", a_type, b_type);
+  append({.code = Code::dot, .type = b_type, .source = a_type, .result = variable, .args = {a, b, variable}});
+}
+
 void Builder::advance(Reg variable, int64_t bytes) { advance(variable, scalar(bytes)); }
 
 void Builder::advance(Reg variable, Reg bytes) {

@@ -74,6 +74,10 @@ class Builder {
   void assign(Reg variable, Reg value);
   /// variable = op(a, b, c), with no move. For a scalar variable too.
   void update(Reg variable, expr::Op op, Reg a, Reg b, Reg c = {});
+  /// Each 32-bit lane of a and b holds several elements, as memory does: four of s8 or u8, or two of s16 or bf16. This
+  /// adds their products to that lane of an s32 variable, exactly, or for bf16 to an f32 one. A target's own bf16
+  /// instruction may round differently and flush denormals.
+  void dot(Reg variable, DType a_type, Reg a, DType b_type, Reg b);
   /// Moves a pointer.
   void advance(Reg variable, int64_t bytes);
   void advance(Reg variable, Reg bytes);

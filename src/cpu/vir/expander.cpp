@@ -85,6 +85,7 @@ Reg Expander::expand(const Instruction& instruction) {
       rows_[instruction.immediate] = address;
       column_count_ = lanes;
       break;
+    case Code::dot: dot(instruction.result, instruction.source, a, type, b); break;
     case Code::store: store_packed(address, narrow(type, a, lanes), lanes * size); break;
     case Code::store_strided: {
       const Addresses addresses = strided(address, b, lanes);
@@ -214,6 +215,19 @@ void Expander::load_transposed(DType storage, std::span<const Address> rows, std
   }
 }
 
+void Expander::dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b) {
+  const int bits = 8 * size_of(a_type);
+  for (int low = 0; low < 32; low += bits) {
+    const auto element = [&](DType type, Reg x) {
+      if (low + bits < 32) x = shift(Op::shift_left, s32, x, 32 - bits - low);
+      if (type == bf16) return low ? op(Op::bit_and, s32, x, constant(s32, 0xffff0000)) : x;
+      return shift(type == u8 ? Op::shift_right : Op::shift_right_signed, s32, x, 32 - bits);
+    };
+    const Reg first = element(a_type, a);
+    copy(sum, op(Op::fma, expr::compute_type(a_type), first, element(b_type, b), sum));
+  }
+}
+
 Reg Expander::widen(DType storage, Reg packed) {
   if (storage == bf16) return shift(Op::shift_left, s32, unpack(u16, packed), 16);
   if (storage == boolean) return op(Op::less, s32, constant(s32, 0), unpack(u8, packed));
@@ -293,6 +307,31 @@ Reg Expander::f64_to_s64(Reg x) {
   const Reg bits = op(Op::bit_or, s64, high_bits, low_bits);
   const Reg fits = op(Op::less, f64, op(Op::bit_and, f64, x, constant(s64, INT64_MAX)), number(0x1p63));
   return op(Op::select, s64, fits, bits, constant(s64, uint64_t{1} << 63));
+}
+
+Reg Expander::f16_bits_to_f32(Reg x) {
+  const auto number = [&](uint32_t bits) { return constant(s32, bits); };
+  const Reg magnitude = op(Op::bit_and, s32, x, number(0x7fff));
+  const Reg normal = op(Op::add, s32, shift(Op::shift_left, s32, magnitude, 13), number(112 << 23));
+  const Reg special = op(Op::bit_and, s32, op(Op::less, s32, number(0x7bff), magnitude), number(0x7f800000));
+  const Reg denormal = op(Op::mul, f32, convert(s32, f32, magnitude), number(std::bit_cast<uint32_t>(0x1p-24F)));
+  const Reg value = op(Op::select, s32, op(Op::less, s32, magnitude, number(0x400)), denormal, normal);
+  const Reg sign = shift(Op::shift_left, s32, op(Op::bit_xor, s32, x, magnitude), 16);
+  return op(Op::bit_or, s32, op(Op::bit_or, s32, value, special), sign);
+}
+
+/// The same steps as float_to_f16.
+Reg Expander::f32_to_f16_bits(Reg x) {
+  const auto number = [&](uint32_t bits) { return constant(s32, bits); };
+  const Reg magnitude = op(Op::bit_and, s32, x, number(INT32_MAX)), top = shift(Op::shift_right, s32, magnitude, 13);
+  const Reg rounding = op(Op::add, s32, op(Op::bit_and, s32, top, number(1)), number(0xfffU - 0x38000000));
+  const Reg normal = shift(Op::shift_right, s32, op(Op::add, s32, magnitude, rounding), 13);
+  const Reg denormal = op(Op::add, f32, magnitude, number(std::bit_cast<uint32_t>(0.5F)));
+  Reg bits = op(Op::select, s32, op(Op::less, s32, magnitude, number(std::bit_cast<uint32_t>(0x1p-14F))),
+                op(Op::bit_and, s32, denormal, number(0x7ff)), op(Op::min, s32, normal, number(0x7c00)));
+  const Reg nan = op(Op::bit_or, s32, op(Op::bit_and, s32, top, number(0x3ff)), number(0x7e00));
+  bits = op(Op::select, s32, op(Op::less, s32, number(0x7f800000), magnitude), nan, bits);
+  return op(Op::bit_or, s32, bits, shift(Op::shift_right, s32, op(Op::bit_xor, s32, x, magnitude), 16));
 }
 
 }  // namespace kiln::cpu::vir

@@ -46,6 +46,9 @@ class Expander {
   virtual Reg convert(DType from, DType to, Reg x) = 0;
   virtual void load_transposed(DType storage, std::span<const Address> rows, std::span<Reg> columns);
 
+  /// Adds to the variable itself. This version takes the elements apart.
+  virtual void dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b);
+
   // For the primitives to build on.
 
   /// These two bring the address within reach.
@@ -55,6 +58,7 @@ class Expander {
   Reg shift(Op op, DType type, Reg x, int places) { return operate(op, type, x, {}, {}, places); }
   Reg constant(DType type, uint64_t bits) { return function_.constant(type, bits); }
   Reg load(DType storage, Address address, int lanes);
+  void copy(Reg to, Reg from);
 
   // For targets that lack these on s64.
 
@@ -62,6 +66,11 @@ class Expander {
   Reg divide_s64(Op op, Reg a, Reg b);
   Reg s64_to_float(DType type, Reg x);
   Reg f64_to_s64(Reg x);
+
+  // For targets that lack conversions of f16, which is in the low half of each lane here.
+
+  Reg f16_bits_to_f32(Reg x);
+  Reg f32_to_f16_bits(Reg x);
 
   Function& function_;
 
@@ -72,7 +81,7 @@ class Expander {
   Reg expand_operation(const Instruction& instruction);
   Reg expand_shuffle(const Instruction& instruction);
   Reg gather(const Instruction& instruction);
-  void copy(Reg to, Reg from);
+
   Reg scalar_op(Op op, Reg a, Reg b);
   /// The same address, with no index.
   Address flatten(Address address);

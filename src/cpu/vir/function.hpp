@@ -36,6 +36,9 @@ struct Address {
   Address operator+(int64_t bytes) const { return {base, offset + bytes, index, scale}; }
 };
 
+/// The kinds of register that a target may have.
+enum BankNumber : uint8_t { scalars, vectors, masks, bank_count };
+
 /// What a register holds.
 struct Value {
   enum Kind : uint8_t {
@@ -52,7 +55,9 @@ struct Value {
   bool vector = false;
   DType type = s64;
   int64_t bits = 0;
+  bool mask = false;  ///< Only after expansion: a bit for each lane, on a target with registers for those.
 
+  int bank() const { return mask ? masks : vector ? vectors : scalars; }
   bool is_given() const { return kind >= argument; }
   friend bool operator==(const Value&, const Value&) = default;
 };
@@ -81,6 +86,7 @@ enum class Code : uint8_t {
   op,
   shuffle,  // The second argument is a table of s32 lane numbers.
   permute,  // It is any s32 vector.
+  dot,      // Of elements of the types `source` and `type`.
 
   native,  // Only after expansion: `opcode` means something to the emitter.
 };
@@ -99,6 +105,9 @@ struct Instruction {
   int8_t folded = -1;        ///< The argument that is at `address`, and so has no register.
   bool destructive = false;  ///< The result must replace an argument, whichever one.
   int8_t tied = -1;  ///< The one argument that it must replace. If that is foldable, it is loaded into the result.
+
+  uint8_t broadcast = 0;  ///< The size of the element that a load repeats, or that a folded load may.
+  uint8_t width = 0;      ///< The bytes that it works on, if not a whole vector.
 
   Reg result;  ///< An instruction without one is there for its effect.
   std::array<Reg, 3> args;

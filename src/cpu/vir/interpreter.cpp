@@ -111,6 +111,16 @@ class Interpreter {
     }
   }
 
+  Bits dot(const Instruction& instruction, int i) const {
+    const auto [a, b, c] = instruction.args;
+    const DType type = expr::compute_type(instruction.type);
+    Bits sum = lane(c, type, i);
+    for (int at = 4 * i; at < 4 * i + 4; at += size_of(instruction.type))
+      sum = expr::evaluate({expr::Op::fma, type}, type, expr::load_element(instruction.source, &registers_[a.id][at]),
+                           expr::load_element(instruction.type, &registers_[b.id][at]), sum);
+    return sum;
+  }
+
   VectorBytes compute(const Instruction& instruction) const {
     const auto [a, b, c] = instruction.args;
     const DType type = instruction.type;
@@ -133,6 +143,9 @@ class Interpreter {
       case Code::permute:
         for (int i = 0; i < instruction.lanes; ++i)
           set_lane(result, type, i, lane(a, type, static_cast<int>(lane(b, s32, i) % function_.lanes(type))));
+        return result;
+      case Code::dot:
+        for (int i = 0; i < function_.lanes(s32); ++i) set_lane(result, s32, i, dot(instruction, i));
         return result;
       case Code::op: {
         const DType source = instruction.source, others = instruction.op == expr::Op::select ? type : source;

@@ -62,10 +62,10 @@ Liveness::Liveness(const Function& function)
 Liveness::Demand Liveness::demand_of_loop(int head) {
   Demand demand;
   demand.imports.reserve(64);
-  std::array<int, 2> live = {};
+  std::array<int, bank_count> live = {};
   int depth = 0;
-  const auto note_pressure = [&](std::array<int, 2> fetched) {
-    for (int kind : {0, 1}) {
+  const auto note_pressure = [&](std::array<int, bank_count> fetched) {
+    for (int kind : {scalars, vectors, masks}) {
       demand.peak[kind] = std::max(demand.peak[kind], live[kind]);
       demand.peak_fetching[kind] = std::max(demand.peak_fetching[kind], live[kind] + fetched[kind]);
     }
@@ -74,7 +74,7 @@ Liveness::Demand Liveness::demand_of_loop(int head) {
   for (int at = head + 1; at <= points_[head].block_end; ++at) {
     const Instruction& instruction = function_.instructions[at];
     const Point& point = points_[at];
-    std::array<int, 2> fetched = {};
+    std::array<int, bank_count> fetched = {};
     unsigned foldable = instruction.foldable;
 #pragma GCC unroll 6
     for (int k = result; k >= 0; --k) {
@@ -93,13 +93,13 @@ Liveness::Demand Liveness::demand_of_loop(int head) {
       if (folds)
         foldable = 0;
       else
-        ++fetched[function_[reg].vector];
+        ++fetched[function_[reg].bank()];
     }
     note_pressure(fetched);
 
     for (Reg reg = point.first_to_end; reg; reg = ranges_[reg.id].next_to_end)
-      if (ranges_[reg.id].begin > head) --live[function_[reg].vector];
-    if (instruction.result && ranges_[instruction.result.id].begin == at) ++live[function_[instruction.result].vector];
+      if (ranges_[reg.id].begin > head) --live[function_[reg].bank()];
+    if (instruction.result && ranges_[instruction.result.id].begin == at) ++live[function_[instruction.result].bank()];
     depth += (instruction.code == Code::loop) - (instruction.code == Code::end && instruction.result);
   }
   for (const Import& import : demand.imports) import_numbers_[import.reg.id] = -1;

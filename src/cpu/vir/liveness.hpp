@@ -35,11 +35,12 @@ class Liveness {
     bool is_written = false;
   };
 
-  /// Each array is indexed by whether it is about vectors.
+  /// Each array is indexed by bank.
   struct Demand {
     std::vector<Import> imports;
-    std::array<int, 2> peak = {};           ///< The most values from inside the loop that are live at once.
-    std::array<int, 2> peak_fetching = {};  ///< The same, with room to fetch constants and arguments as they are used.
+    std::array<int, bank_count> peak = {};  ///< The most values from inside the loop that are live at once.
+    std::array<int, bank_count> peak_fetching =
+        {};  ///< The same, with room to fetch constants and arguments as they are used.
   };
 
   explicit Liveness(const Function& function);

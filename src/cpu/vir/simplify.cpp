@@ -64,11 +64,13 @@ void simplify(Function& function) {
       const int from = usage[user.args[k].id].written_at;
       const Instruction& load = instructions[from];
       const auto has_moved = [&](Reg reg) { return reg && usage[reg.id].written_at > from; };
-      if (load.code != Code::load || load.bytes < user.bytes) continue;
+      if (load.code != Code::load || (load.broadcast ? load.broadcast != user.broadcast : load.bytes < user.bytes))
+        continue;
       if (has_moved(load.address.base) || has_moved(load.address.index)) continue;
       user.address = load.address;
       user.args[k] = {};
       user.folded = k;
+      user.broadcast = load.broadcast;
       user.foldable = 0;
       live[from] = false;
       return;

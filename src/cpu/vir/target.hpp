@@ -26,11 +26,18 @@ struct MachineCode {
   HotLoop hot_loop;
 };
 
+/// Which of Builder::dot's pairs of types take one instruction.
+struct Dots {
+  bool u8_s8 = false, s8_s8 = false, s16 = false, bf16 = false;
+};
+
 struct Target {
   int vector_bytes;
   int vector_registers;
   MachineCode (*compile)(Function function);
   bool multiplies_by_lane = false;  ///< See Machine.
+  Dots dots;
+  bool fuses_multiply_add = true;  ///< If not, fma rounds twice and takes two instructions.
 };
 
 }  // namespace kiln::cpu::vir

@@ -1,4 +1,4 @@
-// Encodes allocated AVX2 code for the System V calling convention.
+// Encodes allocated code, from SSE4.1 to AVX-512.
 #if defined(__x86_64__)
 
 #define XBYAK_NO_OP_NAMES
@@ -30,40 +30,64 @@ constexpr std::array<int, scalar_registers> scalar_order = {
     Operand::RAX, Operand::RCX, Operand::RDX, Operand::RSI, Operand::R8,  Operand::R9,  Operand::R10,
     Operand::R11, Operand::RBX, Operand::RBP, Operand::R12, Operand::R13, Operand::R14, Operand::R15};
 constexpr int first_preserved = 8;
-/// The most bytes that one placed instruction, or the entry and exit together, can take.
-constexpr size_t longest_sequence = 96;
+/// Windows also has a callee preserve rdi, rsi and the low 16 bytes of these vector registers.
+constexpr int first_preserved_vector = 6, preserved_vectors = 10;
+constexpr uint32_t page_bytes = 4096;
+/// The most bytes that one placed instruction can take, and the entry and exit together.
+constexpr size_t longest_sequence = 96, longest_entry_and_exit = 384;
+/// The vector register that Features::reserved_vectors keeps.
+constexpr Place spare = {Place::reg, -1};
 
 constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
+/// Some of Xbyak's signatures ask for a Ymm, and take one of any width.
+const Ymm& vector_register(int number, int bytes) {
+  static const auto table = [] {
+    std::array<std::array<Ymm, 3>, 32> registers;
+    for (int i = 0; i < 32; ++i) registers[i] = {Ymm(i, Operand::XMM, 128), Ymm(i), Xbyak::Zmm(i)};
+    return registers;
+  }();
+  return table[number][(bytes > 16) + (bytes > 32)];
+}
+
 class Emitter : Xbyak::CodeGenerator {
  public:
-  Emitter(const vir::Function& function, uint8_t* buffer, size_t capacity)
-      : CodeGenerator(capacity, buffer), function_(function), pool_indices_(function.values.size(), -1) {
+  Emitter(const vir::Function& function, const Features& features, uint8_t* buffer, size_t capacity)
+      : CodeGenerator(capacity, buffer),
+        function_(function),
+        features_(features),
+        is_sse_(features.level == Features::sse41),
+        vector_bytes_(features.vector_bytes()),
+        pool_indices_(function.values.size(), -1) {
     for (int i = 0; i < scalar_registers; ++i) scalars_[i] = Reg64(scalar_order[i]);
-    for (int i = 0; i < vector_registers; ++i) {
-      wholes_[i] = Ymm(i);
-      halves_[i] = Xmm(i);
-    }
     links_.reserve(256);
   }
 
   vir::MachineCode run(const vir::Allocation& allocation) {
-    const auto frame = static_cast<uint32_t>(round_up(allocation.frame_bytes, 8));
-    for (int i = first_preserved; i < allocation.scalar_registers; ++i) push(scalars_[i]);
-    if (frame) {
-      mov(rax, rsp);
-      sub(rsp, frame + 8);
-      and_(rsp, -vir::max_vector_bytes);
-      mov(ptr[rsp + frame], rax);
-    }
+    std::vector<Reg64> pushed;
+    if (features_.windows) pushed = {rdi, rsi};
+    for (int i = first_preserved; i < allocation.scalar_registers; ++i) pushed.push_back(scalars_[i]);
+    const int saved_vectors = features_.windows ? preserved_vectors : 0;
+    const auto saved_at = static_cast<int32_t>(round_up(allocation.frame_bytes, 16));
+    const auto saved = [&](int i) { return Place{.kind = Place::slot, .offset = saved_at + 16 * i}; };
+    const auto preserved = [&](int i) {
+      return Place{Place::reg, static_cast<int8_t>(first_preserved_vector + i - features_.reserved_vectors())};
+    };
+    const uint32_t frame = saved(saved_vectors).offset;
+
+    for (const Reg64& reg : pushed) push(reg);
+    if (features_.windows) mov(rdi, rcx);
+    if (frame) open_frame(frame);
+    for (int i = 0; i < saved_vectors; ++i) store(memory(saved(i)), preserved(i), 16);
     for (const Placed& placed : allocation.code) {
       encode(placed);
-      if (pending_constant_ >= 0) link_constant();
+      link_constant();
     }
     if (needs_fence_) sfence();
+    for (int i = 0; i < saved_vectors; ++i) load(preserved(i), memory(saved(i)), 16);
     if (frame) mov(rsp, ptr[rsp + frame]);
-    for (int i = allocation.scalar_registers - 1; i >= first_preserved; --i) pop(scalars_[i]);
-    vzeroupper();
+    for (size_t i = pushed.size(); i-- > 0;) pop(pushed[i]);
+    if (!is_sse_) vzeroupper();
     ret();
     return with_constants();
   }
@@ -79,8 +103,25 @@ class Emitter : Xbyak::CodeGenerator {
   };
 
   const Reg64& scalar(Place place) const { return scalars_[place.number]; }
-  const Ymm& whole(Place place) const { return wholes_[place.number]; }
-  const Xmm& half(Place place) const { return halves_[place.number]; }
+  /// The narrowest register that holds so many bytes.
+  const Ymm& vector(Place place, int bytes) const {
+    return vector_register(place.number + features_.reserved_vectors(), bytes);
+  }
+  const Ymm& whole(Place place) const { return vector(place, vector_bytes_); }
+  const Xmm& low(Place place) const { return vector(place, 16); }
+  static Xbyak::Opmask mask(Place place) { return Xbyak::Opmask(place.number + 1); }
+
+  /// A stack grows only if its pages are touched in order, on Windows; elsewhere this keeps from jumping over a guard.
+  void open_frame(uint32_t bytes) {
+    mov(rax, rsp);
+    for (uint32_t depth = page_bytes; depth < bytes + 2 * vir::max_vector_bytes; depth += page_bytes) {
+      sub(rsp, page_bytes);
+      test(ptr[rsp], eax);
+    }
+    lea(rsp, ptr[rax - (bytes + 8)]);
+    and_(rsp, -vir::max_vector_bytes);
+    mov(ptr[rsp + bytes], rax);
+  }
 
   Xbyak::Address memory(Place place, const Xbyak::AddressFrame& size) {
     switch (place.kind) {
@@ -97,11 +138,12 @@ class Emitter : Xbyak::CodeGenerator {
   const Operand& keep(Place place, const Xbyak::AddressFrame& size) {
     return *new (&kept_) Xbyak::Address(memory(place, size));
   }
-  const Operand& any_whole(Place place) { return place.is_reg() ? whole(place) : keep(place, yword); }
-  const Operand& any_half(Place place) { return place.is_reg() ? half(place) : keep(place, ptr); }
+  const Operand& any(Place place, int bytes) { return place.is_reg() ? vector(place, bytes) : keep(place, ptr); }
   const Operand& any_scalar(Place place) { return place.is_reg() ? scalar(place) : keep(place, qword); }
 
+  /// Follows each machine instruction that may have read a constant.
   void link_constant() {
+    if (pending_constant_ < 0) return;
     const int id = std::exchange(pending_constant_, -1);
     if (pool_indices_[id] < 0) {
       pool_indices_[id] = static_cast<int>(constants_.size());
@@ -113,23 +155,24 @@ class Emitter : Xbyak::CodeGenerator {
   vir::MachineCode with_constants() {
     const size_t pool = round_up(getSize(), vir::MachineCode::alignment);
 
-    vir::MachineCode code = {std::vector<uint8_t>(pool + constants_.size() * vector_bytes), getSize()};
+    vir::MachineCode code = {std::vector<uint8_t>(pool + constants_.size() * vector_bytes_), getSize()};
     std::memcpy(code.bytes.data(), getCode(), getSize());
     for (const Link& link : links_) {
       // The displacement ends its instruction, or is followed by one byte of immediate.
       uint8_t* field = &code.bytes[link.instruction_end - 4];
       if (std::memcmp(field, &placeholder, 4) != 0) --field;
-      const int32_t distance = static_cast<int>(pool) + vector_bytes * link.constant - link.instruction_end;
+      const int32_t distance = static_cast<int>(pool) + vector_bytes_ * link.constant - link.instruction_end;
       std::memcpy(field, &distance, 4);
     }
     for (size_t i = 0; i < constants_.size(); ++i)
-      std::memcpy(&code.bytes[pool + i * vector_bytes], function_.bytes_of({constants_[i]}).data(), vector_bytes);
+      std::memcpy(&code.bytes[pool + i * vector_bytes_], function_.bytes_of({constants_[i]}).data(), vector_bytes_);
     return code;
   }
 
   void encode(const Placed& placed) {
     const Place to = placed.result, a = placed.args[0];
-    if (!placed.instruction) return placed.vector ? copy_vector(to, a) : copy_scalar(to, a);
+    if (!placed.instruction)
+      return placed.vector ? copy_vector(to, a) : placed.mask ? copy_mask(to, a) : copy_scalar(to, a);
     const Instruction& instruction = *placed.instruction;
     switch (instruction.code) {
       case Code::native: return encode_native(instruction, placed);
@@ -139,9 +182,13 @@ class Emitter : Xbyak::CodeGenerator {
                                        : movsxd(scalar(to), memory(placed.address, dword));
       case Code::prefetch:
         return instruction.immediate == 1 ? prefetcht0(memory(placed.address)) : prefetcht1(memory(placed.address));
-      case Code::load: return load(to, memory(placed.address), instruction.bytes);
+      case Code::load:
+        if (instruction.broadcast) return vbroadcastss(whole(to), memory(placed.address));
+        return load(to, memory(placed.address), instruction.bytes);
       case Code::store: return store(memory(placed.address), a, instruction.bytes);
-      case Code::store_streaming: needs_fence_ = true; return vmovntps(memory(placed.address), whole(a));
+      case Code::store_streaming:
+        needs_fence_ = true;
+        return is_sse_ ? movntps(memory(placed.address), low(a)) : vmovntps(memory(placed.address), whole(a));
       case Code::end: return close_block(a);
       default: return open_block(instruction, a);
     }
@@ -172,14 +219,18 @@ class Emitter : Xbyak::CodeGenerator {
   }
 
   void copy_vector(Place to, Place from) {
-    if (!to.is_reg()) return vmovaps(memory(to), whole(from));
-    if (from.is_reg()) return vmovaps(whole(to), whole(from));
-    const bool is_zero =
-        from.kind == Place::constant && function_.is_constant({from.offset}) && function_[{from.offset}].bits == 0;
-    if (is_zero)
-      vxorps(half(to), half(to), half(to));
-    else
-      vmovups(whole(to), memory(from));
+    if (to == from) return;
+    if (!to.is_reg()) return store(memory(to), from, vector_bytes_);
+    if (from.is_reg()) return is_sse_ ? movaps(low(to), low(from)) : vmovaps(whole(to), whole(from));
+    if (from.kind == Place::constant && function_.is_constant({from.offset}) && function_[{from.offset}].bits == 0)
+      return is_sse_ ? xorps(low(to), low(to)) : vxorps(low(to), low(to), low(to));
+    load(to, memory(from), vector_bytes_);
+    link_constant();
+  }
+
+  void copy_mask(Place to, Place from) {
+    if (!to.is_reg()) return kmovq(memory(to), mask(from));
+    return from.is_reg() ? kmovq(mask(to), mask(from)) : kmovq(mask(to), memory(from));
   }
 
   void copy_scalar(Place to, Place from) {
@@ -193,26 +244,19 @@ class Emitter : Xbyak::CodeGenerator {
       mov(scalar(to), any_scalar(from));
   }
 
+// An instruction whose two encodings take the same operands.
+#define KILN_EITHER(name, ...) (is_sse_ ? name(__VA_ARGS__) : v##name(__VA_ARGS__))
+
   void load(Place to, const Xbyak::Address& from, int bytes) {
-    if (bytes == 4)
-      vmovss(half(to), from);
-    else if (bytes == 8)
-      vmovsd(half(to), from);
-    else if (bytes == 16)
-      vmovups(half(to), from);
-    else
-      vmovups(whole(to), from);
+    if (bytes == 4) return KILN_EITHER(movss, low(to), from);
+    if (bytes == 8) return KILN_EITHER(movsd, low(to), from);
+    KILN_EITHER(movups, vector(to, bytes), from);
   }
 
   void store(const Xbyak::Address& to, Place from, int bytes) {
-    if (bytes == 4)
-      vmovss(to, half(from));
-    else if (bytes == 8)
-      vmovsd(to, half(from));
-    else if (bytes == 16)
-      vmovups(to, half(from));
-    else
-      vmovups(to, whole(from));
+    if (bytes == 4) return KILN_EITHER(movss, to, low(from));
+    if (bytes == 8) return KILN_EITHER(movsd, to, low(from));
+    KILN_EITHER(movups, to, vector(from, bytes));
   }
 
   void encode_scalar(const Instruction& instruction, const Reg64& to, Place a, Place b) {
@@ -267,67 +311,149 @@ class Emitter : Xbyak::CodeGenerator {
     add(rsp, 16);
   }
 
-  void multiply_add(bool wide, Place to, Place a, Place b, Place c) {
-    if (c == to) {
-      if (!a.is_reg()) std::swap(a, b);
-      return wide ? vfmadd231pd(whole(to), whole(a), any_whole(b)) : vfmadd231ps(whole(to), whole(a), any_whole(b));
-    }
-    if (a != to) std::swap(a, b);
-    if (b.is_reg())
-      return wide ? vfmadd213pd(whole(to), whole(b), any_whole(c)) : vfmadd213ps(whole(to), whole(b), any_whole(c));
-    return wide ? vfmadd132pd(whole(to), whole(c), any_whole(b)) : vfmadd132ps(whole(to), whole(c), any_whole(b));
+  /// SSE's result replaces its first argument. This puts that in place, and says where the second is afterwards.
+  Place overwrite(Place to, Place a, Place b) {
+    if (b == to && a != to) copy_vector(spare, std::exchange(b, spare));
+    copy_vector(to, a);
+    return b;
+  }
+
+  void multiply_then_add(bool wide, Place to, Place a, Place b, Place c) {
+    if (!a.is_reg()) std::swap(a, b);
+    encode_native({.opcode = static_cast<uint8_t>(wide ? Opcode::mulpd : Opcode::mulps)},
+                  {.result = spare, .args = {a, b}});
+    link_constant();
+    const Instruction addition = {.opcode = static_cast<uint8_t>(wide ? Opcode::addpd : Opcode::addps)};
+    encode_native(addition, {.result = to, .args = {c == to ? c : spare, c == to ? spare : c}});
   }
 
   void encode_native(const Instruction& instruction, const Placed& placed) {
     const Place to = placed.result;
-    Place a = placed.args[0], b = placed.args[1];
+    auto [a, b, c] = placed.args;
+    const auto opcode = static_cast<Opcode>(instruction.opcode);
     const auto immediate = static_cast<uint8_t>(instruction.immediate);
-    const int bytes = instruction.bytes;
-    // Only a commutative instruction has the first of its two arguments in memory.
-    if (!a.is_reg() && b.is_reg() && !instruction.destructive) std::swap(a, b);
+    const int bytes = instruction.bytes, width = instruction.width ? instruction.width : vector_bytes_;
+    const auto reg = [&](Place place) -> const Ymm& { return vector(place, width); };
+    const auto operand = [&](Place place) -> const Operand& {
+      if (place.is_reg()) return reg(place);
+      return place.kind == Place::memory && instruction.broadcast ? keep(place, ptr_b)
+                                                                  : keep(place, Xbyak::AddressFrame(8 * width));
+    };
+    // Only a commutative instruction may have the first of two arguments in memory. SSE saves a move by swapping too.
+    const bool is_commutative = (instruction.foldable & 1) || instruction.folded == 0;
+    if (is_commutative && b.is_reg() && !instruction.destructive && (!a.is_reg() || (is_sse_ && b == to)))
+      std::swap(a, b);
 
-    switch (static_cast<Opcode>(instruction.opcode)) {
+    switch (opcode) {
       // clang-format off
-#define KILN_BINARY(name) case Opcode::name: return name(whole(to), whole(a), any_whole(b));
-#define KILN_BINARY_IMMEDIATE(name) case Opcode::name: return name(whole(to), whole(a), any_whole(b), immediate);
-#define KILN_UNARY(name) case Opcode::name: return name(whole(to), any_whole(a));
-#define KILN_UNARY_IMMEDIATE(name) case Opcode::name: return name(whole(to), any_whole(a), immediate);
-#define KILN_WIDENING(name) case Opcode::name: return name(whole(to), any_half(a));
+#define KILN_CASE(name, call) case Opcode::name: return call;
+#define KILN_BINARY(name) KILN_CASE(name, is_sse_ ? name(reg(to), operand(overwrite(to, a, b))) : v##name(reg(to), reg(a), operand(b)))
+#define KILN_AVX_BINARY(name) KILN_CASE(name, name(reg(to), reg(a), operand(b)))
+#define KILN_BINARY_IMMEDIATE(name) KILN_CASE(name, is_sse_ ? name(reg(to), operand(overwrite(to, a, b)), immediate) \
+                                                            : v##name(reg(to), reg(a), operand(b), immediate))
+#define KILN_AVX_BINARY_IMMEDIATE(name) KILN_CASE(name, name(reg(to), reg(a), operand(b), immediate))
+#define KILN_UNARY(name) KILN_CASE(name, KILN_EITHER(name, reg(to), operand(a)))
+#define KILN_AVX_UNARY(name) KILN_CASE(name, name(reg(to), operand(a)))
+#define KILN_UNARY_IMMEDIATE(name) KILN_CASE(name, KILN_EITHER(name, reg(to), operand(a), immediate))
+#define KILN_AVX_UNARY_IMMEDIATE(name) KILN_CASE(name, name(reg(to), operand(a), immediate))
+#define KILN_SHIFT(name) KILN_CASE(name, is_sse_ ? (copy_vector(to, a), name(reg(to), immediate)) : v##name(reg(to), reg(a), immediate))
+#define KILN_WIDENING(name) KILN_CASE(name, KILN_EITHER(name, reg(to), any(a, bytes)))
+#define KILN_AVX_WIDENING(name) KILN_CASE(name, name(reg(to), any(a, bytes)))
+#define KILN_NARROWING(name) KILN_CASE(name, KILN_EITHER(name, vector(to, width / 2), operand(a)))
+#define KILN_AVX_NARROWING(name) KILN_CASE(name, name(vector(to, width / 2), reg(a)))
+#define KILN_MASK_COMPARISON(name) KILN_CASE(name, name(mask(to), reg(a), operand(b), immediate))
+#define KILN_MASK_BINARY(name) KILN_CASE(name, name(mask(to), mask(a), mask(b)))
       KILN_X86_BINARY(KILN_BINARY)
+      KILN_X86_AVX_BINARY(KILN_AVX_BINARY)
       KILN_X86_BINARY_IMMEDIATE(KILN_BINARY_IMMEDIATE)
+      KILN_X86_AVX_BINARY_IMMEDIATE(KILN_AVX_BINARY_IMMEDIATE)
       KILN_X86_UNARY(KILN_UNARY)
+      KILN_X86_AVX_UNARY(KILN_AVX_UNARY)
       KILN_X86_UNARY_IMMEDIATE(KILN_UNARY_IMMEDIATE)
+      KILN_X86_AVX_UNARY_IMMEDIATE(KILN_AVX_UNARY_IMMEDIATE)
+      KILN_X86_SHIFT(KILN_SHIFT)
       KILN_X86_WIDENING(KILN_WIDENING)
+      KILN_X86_AVX_WIDENING(KILN_AVX_WIDENING)
+      KILN_X86_NARROWING(KILN_NARROWING)
+      KILN_X86_AVX_NARROWING(KILN_AVX_NARROWING)
+      KILN_X86_MASK_COMPARISON(KILN_MASK_COMPARISON)
+      KILN_X86_MASK_BINARY(KILN_MASK_BINARY)
       // clang-format on
-      case Opcode::vcvtpd2ps: return vcvtpd2ps(half(to), any_whole(a));
-      case Opcode::vcvttpd2dq: return vcvttpd2dq(half(to), any_whole(a));
-      case Opcode::vcvtps2ph: return vcvtps2ph(half(to), whole(a), 0);
-      case Opcode::vextractf128: return vextractf128(half(to), whole(a), immediate);
-      case Opcode::vinsertf128: return vinsertf128(whole(to), whole(a), any_half(b), immediate);
-      case Opcode::vmaskmovps: return vmaskmovps(whole(to), whole(a), memory(b));
-      case Opcode::vblendvps: return vblendvps(whole(to), whole(a), any_whole(b), whole(placed.args[2]));
-      case Opcode::fma_f32: return multiply_add(false, to, a, b, placed.args[2]);
-      case Opcode::fma_f64: return multiply_add(true, to, a, b, placed.args[2]);
-      case Opcode::from_scalar: return vmovq(half(to), scalar(a));
+      case Opcode::vcvtps2ph: return vcvtps2ph(vector(to, width / 2), reg(a), 0);
+      case Opcode::vpmovdb: return vpmovdb(low(to), reg(a));
+      case Opcode::vmaskmovps: return vmaskmovps(reg(to), reg(a), memory(b));
+      case Opcode::vblendvps: return vblendvps(reg(to), reg(a), operand(b), reg(c));
+      case Opcode::vblendmps: return vblendmps(reg(to) | mask(c), reg(a), operand(b));
+      case Opcode::vblendmpd: return vblendmpd(reg(to) | mask(c), reg(a), operand(b));
+      case Opcode::vpmovm2d: return vpmovm2d(reg(to), mask(a));
+      case Opcode::vpmovd2m: return vpmovd2m(mask(to), reg(a));
+      case Opcode::vpdpbusd: return vpdpbusd(reg(to), reg(a), operand(b), vnni_encoding());
+      case Opcode::vpdpwssd: return vpdpwssd(reg(to), reg(a), operand(b), vnni_encoding());
+      case Opcode::vdpbf16ps: return vdpbf16ps(reg(to), reg(a), operand(b));
+      case Opcode::fma_f32:
+      case Opcode::fma_f64: {
+        const bool wide = opcode == Opcode::fma_f64;
+        if (features_.level < Features::avx2) return multiply_then_add(wide, to, a, b, c);
+        if (c == to ? !a.is_reg() : a != to) std::swap(a, b);
+        if (c == to) return wide ? vfmadd231pd(reg(to), reg(a), operand(b)) : vfmadd231ps(reg(to), reg(a), operand(b));
+        if (b.is_reg())
+          return wide ? vfmadd213pd(reg(to), reg(b), operand(c)) : vfmadd213ps(reg(to), reg(b), operand(c));
+        return wide ? vfmadd132pd(reg(to), reg(c), operand(b)) : vfmadd132ps(reg(to), reg(c), operand(b));
+      }
+      default: return encode_move(opcode, placed, bytes, immediate);
+    }
+  }
+
+  Xbyak::PreferredEncoding vnni_encoding() const {
+    return features_.level == Features::avx512 ? Xbyak::EvexEncoding : Xbyak::VexEncoding;
+  }
+
+  /// Moves parts of vectors.
+  void encode_move(Opcode opcode, const Placed& placed, int bytes, uint8_t index) {
+    const Place to = placed.result, a = placed.args[0], b = placed.args[1];
+    const bool is_avx512 = features_.level == Features::avx512;
+    const auto zmm = [&](Place place) { return Xbyak::Zmm(place.number); };
+    switch (opcode) {
+      case Opcode::load_masked: {
+        const Xmm masked = vector(to, bytes) | mask(a) | T_z;
+        return bytes % 4 ? vmovdqu8(masked, memory(b)) : vmovups(masked, memory(b));
+      }
+      case Opcode::store_masked: {
+        const Xbyak::Address masked = memory(placed.address) | mask(b);
+        return bytes % 4 ? vmovdqu8(masked, vector(a, bytes)) : vmovups(masked, vector(a, bytes));
+      }
+      case Opcode::insert_part:
+        if (!is_avx512) return vinsertf128(whole(to), whole(a), any(b, 16), index);
+        return bytes == 16 ? vinsertf32x4(whole(to), whole(a), any(b, 16), index)
+                           : vinsertf32x8(zmm(to), zmm(a), any(b, 32), index);
+      case Opcode::extract_part:
+        if (!is_avx512) return vextractf128(low(to), whole(a), index);
+        return bytes == 16 ? vextractf32x4(low(to), whole(a), index) : vextractf32x8(vector(to, 32), zmm(a), index);
+      case Opcode::from_scalar: return KILN_EITHER(movq, low(to), scalar(a));
       case Opcode::to_scalar:
-        vmovq(scalar(to), half(a));
+        KILN_EITHER(movq, scalar(to), low(a));
         if (bytes == 4) movsxd(scalar(to), scalar(to).cvt32());
         return;
       case Opcode::insert:
-        if (bytes == 1) return vpinsrb(half(to), half(a), memory(b), immediate);
-        if (bytes == 2) return vpinsrw(half(to), half(a), memory(b), immediate);
-        return vpinsrd(half(to), half(a), memory(b), immediate);
-      case Opcode::extract:
-        if (bytes == 1) return vpextrb(memory(placed.address), half(a), immediate);
-        if (bytes == 2) return vpextrw(memory(placed.address), half(a), immediate);
-        if (bytes == 4) return vpextrd(memory(placed.address), half(a), immediate);
-        return vmovhps(memory(placed.address), half(a));
+        if (is_sse_) copy_vector(to, a);
+        if (bytes == 1) return is_sse_ ? pinsrb(low(to), memory(b), index) : vpinsrb(low(to), low(a), memory(b), index);
+        if (bytes == 2) return is_sse_ ? pinsrw(low(to), memory(b), index) : vpinsrw(low(to), low(a), memory(b), index);
+        if (bytes == 4) return is_sse_ ? pinsrd(low(to), memory(b), index) : vpinsrd(low(to), low(a), memory(b), index);
+        return is_sse_ ? movhps(low(to), memory(b)) : vmovhps(low(to), low(a), memory(b));
+      default:
+        if (bytes == 1) return KILN_EITHER(pextrb, memory(placed.address), low(a), index);
+        if (bytes == 2) return KILN_EITHER(pextrw, memory(placed.address), low(a), index);
+        if (bytes == 4) return KILN_EITHER(pextrd, memory(placed.address), low(a), index);
+        return KILN_EITHER(movhps, memory(placed.address), low(a));
     }
   }
 
   static constexpr int32_t placeholder = 0x12345678;
 
   const vir::Function& function_;
+  const Features features_;
+  const bool is_sse_;
+  const int vector_bytes_;
   std::vector<std::unique_ptr<Block>> blocks_;
   std::vector<int> constants_;     // Virtual registers, in the pool's order.
   std::vector<int> pool_indices_;  // By virtual register.
@@ -335,17 +461,16 @@ class Emitter : Xbyak::CodeGenerator {
   int pending_constant_ = -1;
   bool needs_fence_ = false;
   std::array<Reg64, scalar_registers> scalars_;
-  std::array<Ymm, vector_registers> wholes_;
-  std::array<Xmm, vector_registers> halves_;
   Xbyak::Address kept_ = ptr[rax];
 };
 
 }  // namespace
 
-vir::MachineCode emit(const vir::Function& function, const vir::Allocation& allocation) {
-  const size_t capacity = (allocation.code.size() + 1) * longest_sequence;
+vir::MachineCode emit(const vir::Function& function, const vir::Allocation& allocation, const Features& features) {
+  const size_t capacity =
+      (allocation.code.size() + allocation.frame_bytes / page_bytes) * longest_sequence + longest_entry_and_exit;
   const auto buffer = std::make_unique_for_overwrite<uint8_t[]>(capacity);
-  return Emitter(function, buffer.get(), capacity).run(allocation);
+  return Emitter(function, features, buffer.get(), capacity).run(allocation);
 }
 
 }  // namespace kiln::cpu::x86

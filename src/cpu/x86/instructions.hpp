@@ -1,29 +1,45 @@
-// The native instructions that the AVX2 expander picks and the emitter encodes.
+// The native instructions that the x86 expander picks and the emitter encodes.
 #pragma once
 
 #include <cstdint>
 
 #include "cpu/vir/allocator.hpp"
 #include "cpu/vir/function.hpp"
+#include "cpu/x86/features.hpp"
 
 // clang-format off
-// Lists of instructions that share a form, by mnemonic.
+// Lists of instructions that share a form, by mnemonic. Those named as in SSE have a version with a v in front too.
 
 // result = a op b, where b may be in memory.
 #define KILN_X86_BINARY(X) \
-  X(vaddps) X(vaddpd) X(vsubps) X(vsubpd) X(vmulps) X(vmulpd) X(vdivps) X(vdivpd) X(vminps) X(vminpd) X(vmaxps) \
-  X(vmaxpd) X(vandps) X(vorps) X(vxorps) X(vpand) X(vpandn) X(vpor) X(vpxor) X(vpaddd) X(vpaddq) X(vpsubd) \
-  X(vpsubq) X(vpmulld) X(vpmuludq) X(vpminsd) X(vpmaxsd) X(vpcmpeqd) X(vpcmpeqq) X(vpcmpgtd) X(vpcmpgtq) \
-  X(vpshufb) X(vpermps) X(vunpcklps) X(vunpckhps)
+  X(addps) X(addpd) X(subps) X(subpd) X(mulps) X(mulpd) X(divps) X(divpd) X(minps) X(minpd) X(maxps) X(maxpd) \
+  X(andps) X(andnps) X(orps) X(xorps) X(unpcklps) X(unpckhps) X(paddd) X(paddq) X(psubd) X(psubq) X(pmulld) \
+  X(pmuludq) X(pmaddwd) X(pminsd) X(pmaxsd) X(pcmpeqd) X(pcmpeqq) X(pcmpgtd) X(pcmpgtq) X(pshufb)
+#define KILN_X86_AVX_BINARY(X) X(vpermilps) X(vpermps) X(vpmullq) X(vpminsq) X(vpmaxsq)
 // The same, with an immediate.
-#define KILN_X86_BINARY_IMMEDIATE(X) X(vcmpps) X(vcmppd) X(vshufps) X(vblendps) X(vperm2f128)
-#define KILN_X86_UNARY(X) X(vsqrtps) X(vsqrtpd) X(vcvtdq2ps) X(vcvttps2dq)
-#define KILN_X86_UNARY_IMMEDIATE(X) \
-  X(vroundps) X(vroundpd) X(vpermilps) X(vpermpd) X(vpslld) X(vpsllq) X(vpsrld) X(vpsrlq) X(vpsrad)
-// From 128 bits or fewer to 256.
-#define KILN_X86_WIDENING(X) \
-  X(vpmovsxbd) X(vpmovzxbd) X(vpmovsxwd) X(vpmovzxwd) X(vpmovsxdq) X(vcvtph2ps) X(vcvtps2pd) X(vcvtdq2pd) \
-  X(vpbroadcastb) X(vpbroadcastw) X(vbroadcastss) X(vbroadcastsd)
+#define KILN_X86_BINARY_IMMEDIATE(X) X(cmpps) X(cmppd) X(shufps)
+#define KILN_X86_AVX_BINARY_IMMEDIATE(X) X(vblendps) X(vperm2f128) X(vshuff32x4)
+#define KILN_X86_UNARY(X) X(sqrtps) X(sqrtpd) X(cvtdq2ps) X(cvttps2dq)
+#define KILN_X86_AVX_UNARY(X) X(vcvtqq2pd) X(vcvttpd2qq)
+#define KILN_X86_UNARY_IMMEDIATE(X) X(roundps) X(roundpd)
+#define KILN_X86_AVX_UNARY_IMMEDIATE(X) X(vpermpd) X(vrndscaleps) X(vrndscalepd) X(vpsraq)
+#define KILN_X86_SHIFT(X) X(psllw) X(pslld) X(psllq) X(psrlw) X(psrld) X(psrlq) X(psraw) X(psrad)
+// From `bytes` bytes to a whole vector.
+#define KILN_X86_WIDENING(X) X(pmovsxbd) X(pmovzxbd) X(pmovsxwd) X(pmovzxwd) X(pmovsxdq) X(cvtps2pd) X(cvtdq2pd)
+#define KILN_X86_AVX_WIDENING(X) \
+  X(vcvtph2ps) X(vcvttps2qq) X(vpbroadcastb) X(vpbroadcastw) X(vbroadcastss) X(vbroadcastsd)
+// From a whole vector to half of one.
+#define KILN_X86_NARROWING(X) X(cvtpd2ps) X(cvttpd2dq)
+#define KILN_X86_AVX_NARROWING(X) X(vcvtqq2ps) X(vpmovqd) X(vpmovdw)
+// Into a mask register.
+#define KILN_X86_MASK_COMPARISON(X) X(vcmpps) X(vcmppd) X(vpcmpd) X(vpcmpq)
+#define KILN_X86_MASK_BINARY(X) X(kandw) X(korw) X(kxorw)
+
+#define KILN_X86_LISTS(X) \
+  KILN_X86_BINARY(X) KILN_X86_AVX_BINARY(X) KILN_X86_BINARY_IMMEDIATE(X) KILN_X86_AVX_BINARY_IMMEDIATE(X) \
+  KILN_X86_UNARY(X) KILN_X86_AVX_UNARY(X) KILN_X86_UNARY_IMMEDIATE(X) KILN_X86_AVX_UNARY_IMMEDIATE(X) \
+  KILN_X86_SHIFT(X) KILN_X86_WIDENING(X) KILN_X86_AVX_WIDENING(X) KILN_X86_NARROWING(X) KILN_X86_AVX_NARROWING(X) \
+  KILN_X86_MASK_COMPARISON(X) KILN_X86_MASK_BINARY(X)
 // clang-format on
 
 namespace kiln::cpu::x86 {
@@ -31,27 +47,25 @@ namespace kiln::cpu::x86 {
 #define KILN_NAME(name) name,
 // clang-format off
 enum class Opcode : uint8_t {
-  KILN_X86_BINARY(KILN_NAME)
-  KILN_X86_BINARY_IMMEDIATE(KILN_NAME)
-  KILN_X86_UNARY(KILN_NAME)
-  KILN_X86_UNARY_IMMEDIATE(KILN_NAME)
-  KILN_X86_WIDENING(KILN_NAME)
-  vcvtpd2ps, vcvttpd2dq, vcvtps2ph, vextractf128, vinsertf128, vmaskmovps, vblendvps,
+  KILN_X86_LISTS(KILN_NAME)
+  vcvtps2ph, vpmovdb, vmaskmovps, vblendvps, vblendmps, vblendmpd, vpmovm2d, vpmovd2m,
+  vpdpbusd, vpdpwssd, vdpbf16ps,  // The result is the third argument.
   fma_f32, fma_f64,
-  insert,       // Loads `bytes` bytes into element `immediate` of the low half, and clears the high half.
-  extract,      // Stores such an element.
-  to_scalar,    // Lane 0, of `bytes` bytes.
+  load_masked, store_masked,  // The mask counts words if `bytes` is a multiple of 4, and otherwise bytes.
+  insert_part,   // Replaces part `immediate` of a vector, where parts are `bytes` long: 16 or 32.
+  extract_part,
+  insert,        // Loads `bytes` bytes into element `immediate` of the first 16 bytes, and clears the rest.
+  extract,       // Stores such an element.
+  to_scalar,     // Lane 0, of `bytes` bytes.
   from_scalar,
 };
 // clang-format on
 #undef KILN_NAME
 
-constexpr int vector_bytes = 32;
-constexpr int vector_registers = 16;
 /// All but the stack pointer and the one that points to the arguments.
 constexpr int scalar_registers = 14;
 
-void expand(vir::Function& function);
-vir::MachineCode emit(const vir::Function& function, const vir::Allocation& allocation);
+void expand(vir::Function& function, const Features& features);
+vir::MachineCode emit(const vir::Function& function, const vir::Allocation& allocation, const Features& features);
 
 }  // namespace kiln::cpu::x86

@@ -4,35 +4,101 @@
 
 #include <cpuid.h>
 
+#include <utility>
+
 #include "cpu/vir/simplify.hpp"
 #include "cpu/x86/instructions.hpp"
 
 namespace kiln::cpu::x86 {
 namespace {
 
-vir::MachineCode compile(vir::Function function) {
-  expand(function);
-  vir::simplify(function);
-  const vir::Allocation allocation = vir::allocate(function, scalar_registers, vector_registers);
-  vir::MachineCode code = emit(function, allocation);
-  code.hot_loop = allocation.hot_loop();
-  return code;
+enum Word { eax, ebx, ecx, edx };
+
+/// Zeros if there is no such leaf.
+std::array<unsigned, 4> cpuid(unsigned leaf, unsigned subleaf = 0) {
+  std::array<unsigned, 4> words = {};
+  __get_cpuid_count(leaf, subleaf, &words[eax], &words[ebx], &words[ecx], &words[edx]);
+  return words;
 }
 
-/// eax, ebx, ecx and edx, or zeros if there is no such leaf.
-std::array<unsigned, 4> cpuid(unsigned leaf) {
-  std::array<unsigned, 4> words = {};
-  __get_cpuid(leaf, &words[0], &words[1], &words[2], &words[3]);
-  return words;
+bool has_all(unsigned word, unsigned bits) { return (word & bits) == bits; }
+
+/// Which registers the operating system saves when it switches tasks.
+unsigned saved_state() {
+  unsigned low = 0, high = 0;
+  if (cpuid(1)[ecx] & bit_OSXSAVE) asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
+bool is_usable(const Features& wanted) {
+  constexpr unsigned ymm_state = 0b110, zmm_state = 0b1110'0000;
+  // Each of these takes microseconds in a virtual machine.
+  static const unsigned basic = cpuid(1)[ecx], state = saved_state();
+  static const std::array<unsigned, 4> extended = cpuid(7);
+  static const unsigned later = extended[eax] >= 1 ? cpuid(7, 1)[eax] : 0;
+  const bool has_level[] = {
+      has_all(basic, bit_SSSE3 | bit_SSE4_1), has_all(basic, bit_AVX) && has_all(state, ymm_state),
+      has_all(basic, bit_FMA | bit_F16C) && has_all(extended[ebx], bit_AVX2),
+      has_all(extended[ebx], bit_AVX512F | bit_AVX512VL | bit_AVX512BW | bit_AVX512DQ) && has_all(state, zmm_state)};
+  for (int level = 0; level <= wanted.level; ++level)
+    if (!has_level[level]) return false;
+  const bool has_vnni = wanted.level == Features::avx512 ? extended[ecx] & bit_AVX512VNNI : later & bit_AVXVNNI;
+  return (!wanted.vnni || has_vnni) && (!wanted.bf16 || (later & bit_AVX512BF16));
+}
+
+struct Level {
+  std::string_view name;
+  Features features;
+};
+constexpr Level levels[] = {{"sse41", {Features::sse41}},
+                            {"avx", {Features::avx}},
+                            {"avx2", {Features::avx2}},
+                            {"avx2_vnni", {Features::avx2, true}},
+                            {"avx512", {Features::avx512}},
+                            {"avx512_vnni", {Features::avx512, true}},
+                            {"avx512_bf16", {Features::avx512, true, true}}};
+
+template <size_t index>
+constexpr vir::Target target_of() {
+  constexpr Features features = levels[index].features;
+  return {.vector_bytes = features.vector_bytes(),
+          .vector_registers = features.vector_registers(),
+          .compile = [](vir::Function function) { return compile(std::move(function), levels[index].features); },
+          .dots = {.u8_s8 = features.vnni, .s16 = features.vnni, .bf16 = features.bf16},
+          .fuses_multiply_add = features.level >= Features::avx2};
+}
+
+constexpr auto targets = []<size_t... index>(std::index_sequence<index...>) {
+  return std::array{target_of<index>()...};
+}
+(std::make_index_sequence<std::size(levels)>());
+
+const Level* usable_level(std::string_view name) {
+  for (const Level& level : levels)
+    if (level.name == name && is_usable(level.features)) return &level;
+  return nullptr;
 }
 
 }  // namespace
 
-const vir::Target* avx2_target() {
-  static constexpr vir::Target target = {vector_bytes, vector_registers, compile};
-  __builtin_cpu_init();
-  const bool has_f16c = cpuid(1)[2] & bit_F16C;
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c ? &target : nullptr;
+std::optional<Features> features_of(std::string_view name) {
+  const Level* level = usable_level(name);
+  return level ? std::optional(level->features) : std::nullopt;
+}
+
+const vir::Target* target_for(std::string_view name) {
+  const Level* level = usable_level(name);
+  return level ? &targets[level - levels] : nullptr;
+}
+
+vir::MachineCode compile(vir::Function function, const Features& features) {
+  expand(function, features);
+  vir::simplify(function);
+  const vir::Allocation allocation =
+      vir::allocate(function, scalar_registers, features.vector_registers(), features.mask_registers());
+  vir::MachineCode code = emit(function, allocation, features);
+  code.hot_loop = allocation.hot_loop();
+  return code;
 }
 
 std::string model_name() {
