@@ -117,8 +117,7 @@ void legalize_window(ops::Schedule& schedule, Step& step) {
 void legalize_convolution(ops::Schedule& schedule, Step& step) {
   Source& x = step.sources[0];
   ops::Geometry& geometry = *step.geometry();
-  if (x.shape[1] >= few_channels && !is_contiguous(x, 1))
-    reorder(schedule, x, channels_last_order(x.shape.size()));
+  if (x.shape[1] >= few_channels && !is_contiguous(x, 1)) reorder(schedule, x, channels_last_order(x.shape.size()));
   if (!lists_taps(step) && needs_padding(geometry, x.shape, step.extents)) pad_source(schedule, step, geometry, 0);
 }
 

@@ -130,6 +130,13 @@ Expr fma(Term a, Term b, Term c) {
   return make(Op::fma, first.type(), {first, same_type(first, b).second, same_type(first, c).second});
 }
 
+Expr exact_fma(Term a, Term b, Term c) {
+  const Expr plain = fma(a, b, c);
+  Node node = plain.node();
+  if (node.op == Op::fma) node.bits = 1;
+  return plain.formula->add(node);
+}
+
 Expr min_or_second(Term a, Term b) { return binary(Op::min, a, b); }
 Expr max_or_second(Term a, Term b) { return binary(Op::max, a, b); }
 Expr minimum(Term a, Term b) { return extreme(Op::min, a, b); }

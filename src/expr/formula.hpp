@@ -30,7 +30,7 @@ enum class Op : uint8_t {
   mul,
   div,
   rem,
-  fma,  // a * b + c; floats round once where the target can.
+  fma,  // a * b + c; floats round once where the target can. If `bits` is 1, others make up for it.
   min,
   max,  // a < b ? a : b and a > b ? a : b, so b if either is NaN.
   sqrt,
@@ -171,6 +171,8 @@ Expr shift_right_signed(Expr x, int places);
 Expr equal(Term a, Term b);
 Expr not_equal(Term a, Term b);
 Expr fma(Term a, Term b, Term c);
+/// For where the sum cancels, so that the product must not be rounded. It is slow on a CPU with no such instruction.
+Expr exact_fma(Term a, Term b, Term c);
 /// One instruction each; they give b if either is NaN.
 Expr min_or_second(Term a, Term b);
 Expr max_or_second(Term a, Term b);

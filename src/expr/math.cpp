@@ -66,9 +66,11 @@ Split split(Expr x, double step, int shift = 0, bool precisely = false) {
   const double offset = rounder(x) + format.exponent_bias + shift;
   const Expr biased = fma(x, 1 / step, offset), n = biased - offset;
   const Expr power = bitcast(bitcast(biased, format.integer) << format.fraction_bits, x.type());
-  const Expr rest = fma(n, -step, x);
-  const double lost = step / ln2 * by_type(x, -1.9046542121259336e-9, 2.3190468138462996e-17);
-  return {power, precisely ? fma(n, -lost, rest) : rest};
+  if (!precisely) return {power, fma(n, -step, x)};
+  // The head is so short that its product with n is exact, with or without a fused multiply-add.
+  const double scale = step / ln2, head = by_type(x, 0x1.62e4p-1, 0x1.62e42feep-1);
+  const double tail = ln2 - head + 2.3190468138462996e-17;
+  return {power, fma(n, -scale * tail, fma(n, -scale * head, x))};
 }
 
 Split split_precisely(Expr x, double step, int shift = 0) { return split(x, step, shift, true); }
@@ -157,8 +159,8 @@ Expr general_pow(Expr x, Expr y) {
 
 /// x - turns * pi, with pi in three parts so that the product loses nothing.
 Expr minus_half_turns(Expr x, Expr turns) {
-  x = fma(turns, -pi, x);
-  x = fma(turns, by_type(x, 8.742277657347586e-8, -1.2246467991473532e-16), x);
+  x = exact_fma(turns, -pi, x);
+  x = exact_fma(turns, by_type(x, 8.742277657347586e-8, -1.2246467991473532e-16), x);
   return fma(turns, by_type(x, 3.4302490200117637e-15, 2.9947698097183397e-33), x);
 }
 
@@ -252,7 +254,7 @@ Expr fmod(Expr a, Expr b) {
   // Each round is exact, and takes off as many bits of the quotient as the type holds.
   const Expr dividend = abs(a), divisor = abs(b);
   Expr rest = dividend;
-  for (int i = 0; i < (is_single(a) ? 3 : 2); ++i) rest = fma(trunc(rest / divisor), -divisor, rest);
+  for (int i = 0; i < (is_single(a) ? 3 : 2); ++i) rest = exact_fma(trunc(rest / divisor), -divisor, rest);
   rest = select(rest < 0.0, rest + divisor, rest);
   return select(dividend < divisor, a, with_sign_of(rest, a));
 }

@@ -34,8 +34,6 @@ Expr leaky_relu(Expr x, Expr slope) {
 
 Expr elu(Expr x, Expr alpha) { return select(x < 0.0, times(expm1_of_nonpositive(x), alpha), x); }
 Expr celu(Expr x, Expr alpha) { return select(x < 0.0, times(expm1(x / alpha), alpha), x); }
-Expr hard_sigmoid(Expr x, expr::Term slope, expr::Term offset) { return clamp(fma(x, slope, offset), 0, 1); }
-
 /// x * tanh(log(1 + e^x)), where the tanh is a ratio of polynomials in e^x.
 Expr mish(Expr x) {
   const Expr e = exp(min_or_second(20.0, x)), sum = e + 2.0;
@@ -101,8 +99,8 @@ const ElementwiseRule rules[] = {
     {"softplus", 1, floats, [](Arguments x) { return softplus(x[0]); }},
     {"softsign", 1, floats, [](Arguments x) { return x[0] / (abs(x[0]) + 1.0); }},
     {"mish", 1, floats, [](Arguments x) { return mish(x[0]); }},
-    {"hard_sigmoid", 3, floats, [](Arguments x) { return hard_sigmoid(x[0], x[1], x[2]); }},
-    {"hard_swish", 1, floats, [](Arguments x) { return x[0] * hard_sigmoid(x[0], 1.0 / 6, 0.5); }},
+    {"hard_sigmoid", 3, floats, [](Arguments x) { return clamp(exact_fma(x[0], x[1], x[2]), 0, 1); }},
+    {"hard_swish", 1, floats, [](Arguments x) { return x[0] * clamp(fma(x[0], 1.0 / 6, 0.5), 0, 1); }},
 
     {"add", 2, numbers, [](Arguments x) { return x[0] + x[1]; }},
     {"sub", 2, numbers, [](Arguments x) { return x[0] - x[1]; }},

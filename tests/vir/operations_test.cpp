@@ -136,6 +136,28 @@ TEST(Operations, DotProducts) {
     }
 }
 
+TEST(Operations, PairsOfBytesAndShortSums) {
+  const int lanes = lanes_of(s32);
+  std::array<uint8_t, max_vector_bytes> x, y;
+  for (int i = 0; i < max_vector_bytes; ++i)
+    x[i] = static_cast<uint8_t>(i * 37 + 200), y[i] = static_cast<uint8_t>(i - 32);
+  for (const bool interpret : {false, true}) {
+    Builder b;
+    const Reg sums = b.variable(b.constant(s32, 0x00050005));
+    const bool has_sums = interpret || machine().dots.short_sums;
+    if (has_sums) b.short_dot(sums, b.load(s32, {b.argument(0)}, lanes), b.load(s32, {b.argument(1)}, lanes));
+    for (int64_t i = 0; const Reg result : {b.load_pairs(u8, {b.argument(0)}), b.load_pairs(s8, {b.argument(0)}), sums})
+      b.store(s32, {b.argument(2), max_vector_bytes * i++}, result, lanes);
+    std::array<std::array<int16_t, 2 * max_lanes>, 3> results;
+    Kernel(std::move(b).finish(), "pairs", interpret)(std::array{word(&x), word(&y), word(&results)}.data());
+    for (int i = 0; i < 2 * lanes; ++i) {
+      EXPECT_EQ(results[0][i], x[i]);
+      EXPECT_EQ(results[1][i], static_cast<int8_t>(x[i]));
+      EXPECT_EQ(results[2][i], 5 + has_sums * (x[2 * i] * (2 * i - 32) + x[2 * i + 1] * (2 * i - 31)));
+    }
+  }
+}
+
 TEST(Operations, Shuffles) {
   std::mt19937 random(1);
   for (DType type : {s32, s64}) {

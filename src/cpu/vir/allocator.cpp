@@ -242,7 +242,7 @@ class Allocator {
   void tie(const Instruction& instruction, const Liveness::Point& point, Place& argument) {
     const Reg result = instruction.result, tied = instruction.args[instruction.tied];
     const Location& location = at(result);
-    const uint32_t inputs = registers_of_inputs(point, location.vector);
+    const uint32_t inputs = registers_of_inputs(point, location.bank);
     if (location.number < 0 || (tied != result && (inputs >> location.number & 1))) {
       const bool inherits = argument.is_reg() && liveness_[tied].end == position_;
       const int number = inherits ? argument.number : find_register(result, inputs);
@@ -251,7 +251,7 @@ class Allocator {
       occupy(result, number);
     }
     const Place place = in_register(location.number);
-    copy(location.vector, place, std::exchange(argument, place));
+    copy(location.bank, place, std::exchange(argument, place));
   }
 
   /// An instruction reads before it writes, so its result may take the register of any input.

@@ -78,6 +78,10 @@ Reg Builder::broadcast(DType storage, Address address) {
   return define_vector({.code = Code::broadcast, .type = storage, .address = address});
 }
 
+Reg Builder::load_pairs(DType storage, Address address) {
+  return define_vector({.code = Code::load_pairs, .type = storage, .address = address});
+}
+
 void Builder::store(DType storage, Address address, Reg value, int lanes) {
   append({.code = Code::store,
           .type = storage,
@@ -186,6 +190,11 @@ void Builder::dot(Reg variable, DType a_type, Reg a, DType b_type, Reg b) {
   require((is_byte(a_type) && is_byte(b_type)) || (a_type == b_type && (a_type == s16 || a_type == bf16)),
           "a kernel asks for a dot product of {} and {}; expected bytes, s16 or bf16", a_type, b_type);
   append({.code = Code::dot, .type = b_type, .source = a_type, .result = variable, .args = {a, b, variable}});
+}
+
+void Builder::short_dot(Reg variable, Reg a, Reg b) {
+  require(function_[variable].kind == Value::variable, "a kernel updates a register that is no variable");
+  append({.code = Code::short_dot, .type = s8, .source = u8, .result = variable, .args = {a, b, variable}});
 }
 
 void Builder::advance(Reg variable, int64_t bytes) { advance(variable, scalar(bytes)); }

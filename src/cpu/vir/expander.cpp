@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "base/errors.hpp"
+
 namespace kiln::cpu::vir {
 
 void Expander::run() {
@@ -86,6 +88,8 @@ Reg Expander::expand(const Instruction& instruction) {
       column_count_ = lanes;
       break;
     case Code::dot: dot(instruction.result, instruction.source, a, type, b); break;
+    case Code::short_dot: short_dot(instruction.result, a, b); break;
+    case Code::load_pairs: return load_pairs(type, address);
     case Code::store: store_packed(address, narrow(type, a, lanes), lanes * size); break;
     case Code::store_strided: {
       const Addresses addresses = strided(address, b, lanes);
@@ -228,6 +232,14 @@ void Expander::dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b) {
   }
 }
 
+void Expander::short_dot(Reg, Reg, Reg) { unsupported("this CPU has no dot product with sums of 16 bits"); }
+
+Reg Expander::load_pairs(DType storage, Address address) {
+  const Reg x = load(storage == s8 ? s16 : u16, address, function_.lanes(s32));
+  const Reg low = op(Op::bit_and, s32, round_to(storage, x), constant(s32, 0xffff));
+  return op(Op::bit_or, s32, low, op(Op::bit_and, s32, shift(Op::shift_left, s32, x, 8), constant(s32, 0xffff0000)));
+}
+
 Reg Expander::widen(DType storage, Reg packed) {
   if (storage == bf16) return shift(Op::shift_left, s32, unpack(u16, packed), 16);
   if (storage == boolean) return op(Op::less, s32, constant(s32, 0), unpack(u8, packed));
@@ -307,6 +319,22 @@ Reg Expander::f64_to_s64(Reg x) {
   const Reg bits = op(Op::bit_or, s64, high_bits, low_bits);
   const Reg fits = op(Op::less, f64, op(Op::bit_and, f64, x, constant(s64, INT64_MAX)), number(0x1p63));
   return op(Op::select, s64, fits, bits, constant(s64, uint64_t{1} << 63));
+}
+
+Reg Expander::multiply_add_exactly(DType type, Reg a, Reg b, Reg c) {
+  // Dekker's product: halves of significands multiply exactly. Those of f64 are short enough only if rounded.
+  const auto halves = [&](Reg x) {
+    const Reg rounded = type == f32 ? x : op(Op::add, s64, x, constant(s64, 1 << 26));
+    const Reg high = op(Op::bit_and, type, rounded, constant(type, UINT64_MAX << (type == f32 ? 12 : 27)));
+    return std::array{high, op(Op::sub, type, x, high)};
+  };
+  const std::array<Reg, 2> x = halves(a), y = halves(b);
+  const Reg product = op(Op::mul, type, a, b);
+  Reg error = op(Op::sub, type, op(Op::mul, type, x[0], y[0]), product);
+  for (int i = 1; i < 4; ++i) error = op(Op::fma, type, x[i / 2], y[i % 2], error);
+  const Reg sum = op(Op::add, type, product, c);
+  const Reg is_finite = op(Op::equal, type, op(Op::sub, type, error, error), constant(type, 0));
+  return op(Op::select, type, is_finite, op(Op::add, type, sum, error), sum);
 }
 
 Reg Expander::f16_bits_to_f32(Reg x) {

@@ -48,6 +48,8 @@ class Expander {
 
   /// Adds to the variable itself. This version takes the elements apart.
   virtual void dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b);
+  virtual void short_dot(Reg sum, Reg a, Reg b);
+  virtual Reg load_pairs(DType storage, Address address);
 
   // For the primitives to build on.
 
@@ -66,6 +68,9 @@ class Expander {
   Reg divide_s64(Op op, Reg a, Reg b);
   Reg s64_to_float(DType type, Reg x);
   Reg f64_to_s64(Reg x);
+
+  /// For targets that lack FMA: the product's rounding error is added back.
+  Reg multiply_add_exactly(DType type, Reg a, Reg b, Reg c);
 
   // For targets that lack conversions of f16, which is in the low half of each lane here.
 

@@ -87,6 +87,8 @@ enum class Code : uint8_t {
   shuffle,  // The second argument is a table of s32 lane numbers.
   permute,  // It is any s32 vector.
   dot,      // Of elements of the types `source` and `type`.
+  short_dot,
+  load_pairs,
 
   native,  // Only after expansion: `opcode` means something to the emitter.
 };

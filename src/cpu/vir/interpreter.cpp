@@ -111,12 +111,13 @@ class Interpreter {
     }
   }
 
-  Bits dot(const Instruction& instruction, int i) const {
+  /// For the sum of `type` that starts at byte `first`.
+  Bits dot(const Instruction& instruction, DType type, int first) const {
     const auto [a, b, c] = instruction.args;
-    const DType type = expr::compute_type(instruction.type);
-    Bits sum = lane(c, type, i);
-    for (int at = 4 * i; at < 4 * i + 4; at += size_of(instruction.type))
-      sum = expr::evaluate({expr::Op::fma, type}, type, expr::load_element(instruction.source, &registers_[a.id][at]),
+    const DType wide = expr::compute_type(type);
+    Bits sum = expr::load_element(type, &registers_[c.id][first]);
+    for (int at = first; at < first + size_of(type); at += size_of(instruction.type))
+      sum = expr::evaluate({expr::Op::fma, wide}, wide, expr::load_element(instruction.source, &registers_[a.id][at]),
                            expr::load_element(instruction.type, &registers_[b.id][at]), sum);
     return sum;
   }
@@ -145,7 +146,14 @@ class Interpreter {
           set_lane(result, type, i, lane(a, type, static_cast<int>(lane(b, s32, i) % function_.lanes(type))));
         return result;
       case Code::dot:
-        for (int i = 0; i < function_.lanes(s32); ++i) set_lane(result, s32, i, dot(instruction, i));
+      case Code::short_dot: {
+        const DType sums = instruction.code == Code::dot ? expr::compute_type(type) : s16;
+        for (int at = 0; at < function_.vector_bytes; at += size_of(sums))
+          expr::store_element(sums, &result[at], dot(instruction, sums, at));
+        return result;
+      }
+      case Code::load_pairs:
+        for (int at = 0; at < function_.vector_bytes; at += 2) expr::store_element(s16, &result[at], load(at / 2));
         return result;
       case Code::op: {
         const DType source = instruction.source, others = instruction.op == expr::Op::select ? type : source;

@@ -29,6 +29,7 @@ struct MachineCode {
 /// Which of Builder::dot's pairs of types take one instruction.
 struct Dots {
   bool u8_s8 = false, s8_s8 = false, s16 = false, bf16 = false;
+  bool short_sums = false;  ///< Whether there is Builder::short_dot. It takes two instructions.
 };
 
 struct Target {

@@ -27,6 +27,7 @@ Reg Expander::integer(Opcode opcode, Reg a, Reg b, uint8_t foldable, int immedia
 
 Reg Expander::operate(Op op, DType type, Reg a, Reg b, Reg c, int places) {
   const bool wide = vir::lane_bytes(type) == 8, real = is_float(type);
+  if (op == Op::fma && real && places && level_ < avx2) return multiply_add_exactly(type, a, b, c);
   switch (op) {
     case Op::bit_and:
     case Op::bit_or:
@@ -231,6 +232,12 @@ void Expander::dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b) {
       dot(sum, s16, a_words, s16, words(b_type, b));
     }
   }
+}
+
+void Expander::short_dot(Reg sum, Reg a, Reg b) {
+  const Reg products = integer(pmaddubsw, a, b, second);
+  latest().op = Op::fma;
+  copy(sum, integer(paddw, sum, products, either));
 }
 
 }  // namespace kiln::cpu::x86

@@ -139,6 +139,11 @@ Reg Expander::widen_integers(Opcode opcode, Reg x, int bytes) {
   return join_halves(low, on_first_part(widening(opcode, rest, bytes / 2)));
 }
 
+Reg Expander::load_pairs(DType storage, Address address) {
+  const int bytes = vector_bytes_ / 2;
+  return widen_integers(storage == s8 ? pmovsxbw : pmovzxbw, load_packed(address, bytes), bytes);
+}
+
 Reg Expander::unpack(DType storage, Reg packed) {
   const int bytes = vector_bytes_ / 4 * size_of(storage);
   switch (storage) {

@@ -14,7 +14,7 @@
 #define KILN_X86_BINARY(X) \
   X(addps) X(addpd) X(subps) X(subpd) X(mulps) X(mulpd) X(divps) X(divpd) X(minps) X(minpd) X(maxps) X(maxpd) \
   X(andps) X(andnps) X(orps) X(xorps) X(unpcklps) X(unpckhps) X(paddd) X(paddq) X(psubd) X(psubq) X(pmulld) \
-  X(pmuludq) X(pmaddwd) X(pminsd) X(pmaxsd) X(pcmpeqd) X(pcmpeqq) X(pcmpgtd) X(pcmpgtq) X(pshufb)
+  X(pmuludq) X(pmaddwd) X(pmaddubsw) X(paddw) X(pminsd) X(pmaxsd) X(pcmpeqd) X(pcmpeqq) X(pcmpgtd) X(pcmpgtq) X(pshufb)
 #define KILN_X86_AVX_BINARY(X) X(vpermilps) X(vpermps) X(vpmullq) X(vpminsq) X(vpmaxsq)
 // The same, with an immediate.
 #define KILN_X86_BINARY_IMMEDIATE(X) X(cmpps) X(cmppd) X(shufps)
@@ -25,7 +25,8 @@
 #define KILN_X86_AVX_UNARY_IMMEDIATE(X) X(vpermpd) X(vrndscaleps) X(vrndscalepd) X(vpsraq)
 #define KILN_X86_SHIFT(X) X(psllw) X(pslld) X(psllq) X(psrlw) X(psrld) X(psrlq) X(psraw) X(psrad)
 // From `bytes` bytes to a whole vector.
-#define KILN_X86_WIDENING(X) X(pmovsxbd) X(pmovzxbd) X(pmovsxwd) X(pmovzxwd) X(pmovsxdq) X(cvtps2pd) X(cvtdq2pd)
+#define KILN_X86_WIDENING(X) \
+  X(pmovsxbw) X(pmovzxbw) X(pmovsxbd) X(pmovzxbd) X(pmovsxwd) X(pmovzxwd) X(pmovsxdq) X(cvtps2pd) X(cvtdq2pd)
 #define KILN_X86_AVX_WIDENING(X) \
   X(vcvtph2ps) X(vcvttps2qq) X(vpbroadcastb) X(vpbroadcastw) X(vbroadcastss) X(vbroadcastsd)
 // From a whole vector to half of one.

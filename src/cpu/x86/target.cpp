@@ -64,7 +64,7 @@ constexpr vir::Target target_of() {
   return {.vector_bytes = features.vector_bytes(),
           .vector_registers = features.vector_registers(),
           .compile = [](vir::Function function) { return compile(std::move(function), levels[index].features); },
-          .dots = {.u8_s8 = features.vnni, .s16 = features.vnni, .bf16 = features.bf16},
+          .dots = {.u8_s8 = features.vnni, .s16 = features.vnni, .bf16 = features.bf16, .short_sums = true},
           .fuses_multiply_add = features.level >= Features::avx2};
 }
 
