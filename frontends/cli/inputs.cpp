@@ -85,7 +85,8 @@ class NamedSizes {
 /// Elements that suit what the input's name and type say that it is.
 Tensor make_up(const ModelPort& port, const Dims& shape, std::mt19937& random) {
   const bool is_mask = mentions(port.name, {"mask"});
-  if (is_float(port.dtype) && !is_mask) return convert(random_floats(shape, random), port.dtype);
+  if ((is_float(port.dtype) || (is_code(port.dtype) && port.dtype < s4)) && !is_mask)
+    return convert(random_floats(shape, random), port.dtype);
   const Tensor tensor(s64, shape);
   const auto fill = [&](auto element) {
     for (int64_t i = 0, count = tensor.size(); i < count; ++i) tensor.data<int64_t>()[i] = element(i);
@@ -146,7 +147,7 @@ std::vector<Tensor> prepare_inputs(const Ports& ports, const InputOptions& optio
   for (size_t i = 0; i < ports.size(); ++i) {
     if (files[i] && shapes[i]) fail("input {:?} is given both a file and a shape", ports[i].name);
     if (!files[i] && !shapes[i]) continue;
-    if (files[i]) tensors[i] = read_tensor(*files[i]);
+    if (files[i]) tensors[i] = as_codes(read_tensor(*files[i]), ports[i].dtype);
     const Dims shape = files[i] ? tensors[i].shape() : parse_shape(*shapes[i]);
     require_fit(ports[i], files[i] ? tensors[i].dtype() : ports[i].dtype, shape);
     sizes.learn(ports[i], shape);

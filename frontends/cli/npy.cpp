@@ -57,7 +57,9 @@ Tensor parse_npy(std::string_view bytes) {
   const std::vector<std::string_view> quoted = split(value_of(header, "descr"), "'\"");
   if (quoted.size() < 3 || !quoted[0].empty() || quoted[1].empty()) fail("its elements are records, not numbers");
   const std::string_view code = quoted[1];
-  const auto* found = std::ranges::find(type_codes, code.substr(1));
+  // ml_dtypes' codes are saved as one opaque byte, which tells nothing of their type.
+  const auto* found =
+      std::ranges::find(type_codes, code.ends_with("V1") || code.ends_with("f1") ? "u1" : code.substr(1));
   if (found == std::end(type_codes)) fail("its element type, {:?}, is not one of Kiln's", code);
   const auto dtype = static_cast<DType>(found - type_codes);
   const Dims shape = shape_in(header);

@@ -14,6 +14,12 @@ Tensor convert(const View& source, DType dtype) {
   return compile(graph).run({source})[0];
 }
 
+Tensor as_codes(const Tensor& bytes, DType dtype) {
+  View view = bytes;
+  if (view.dtype == u8 && is_code(dtype)) view.dtype = dtype;
+  return {view, bytes.owner()};
+}
+
 Tensor random_floats(const Dims& shape, std::mt19937& random) {
   Tensor tensor(f32, shape);
   std::uniform_real_distribution<float> uniform(-1, 1);
@@ -53,6 +59,8 @@ Comparison compare_floats(const Tensor& actual, const Tensor& expected, double t
 Comparison compare(const Tensor& actual, const Tensor& expected, double tolerance) {
   if (actual.shape() != expected.shape())
     return {false, fmt::format("its shape is {}; expected {}", to_string(actual.shape()), to_string(expected.shape()))};
+  if (is_code(actual.dtype()))
+    return compare_floats(convert(actual, f64), convert(as_codes(expected, actual.dtype()), f64), tolerance);
   if (!is_float(actual.dtype()) && !is_float(expected.dtype()))
     return compare_integers(convert(actual, s64), convert(expected, s64));
   return compare_floats(convert(actual, f64), convert(expected, f64), tolerance);

@@ -9,6 +9,8 @@ namespace kiln::cli {
 
 /// A row-major copy in another type.
 Tensor convert(const View& source, DType dtype);
+/// A .npy file holds codes as u8, one in each byte. Any other tensor, or for any other type, it stays as it is.
+Tensor as_codes(const Tensor& bytes, DType dtype);
 /// f32 elements, uniform from -1 to 1.
 Tensor random_floats(const Dims& shape, std::mt19937& random);
 

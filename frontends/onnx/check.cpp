@@ -137,11 +137,8 @@ class Checker {
   }
 
   void check_operator(const NodeProto& node, int64_t opset) {
-    if (!node.domain.empty()) {
-      missing_.insert(node.domain + "." + node.type);
-      return;
-    }
-    if (!converters().contains(node.type)) missing_.insert(node.type);
+    if (!converters().contains(node.qualified_type())) missing_.insert(node.qualified_type());
+    if (!node.domain.empty()) return;
     if (opset == 0) invalid("the model is truncated or damaged: it imports no opset for {}", node.describe());
     // Opset 7 changed the rules of broadcasting. Not alone has stayed as it was in opset 1.
     if (opset > newest_opset || (opset < 7 && node.type != "Not"))

@@ -134,8 +134,8 @@ class Importer {
     graph_.set_label(node.label());
     Results results;
     try {
-      results = converters().at(node.type)(
-          Node(node, attributes, model_.tensors, scope.opset, graph_, values_of(inputs), inliner));
+      results = converters().at(node.qualified_type())(
+          Node(node, attributes, model_.tensors, scope.opset, graph_, values_of(inputs), inliner, remembered_));
     } catch (const NotKnownYet& need) {
       throw NeedsPins{pins_for(need, inputs)};
     }
@@ -184,6 +184,7 @@ class Importer {
   Graph graph_;
   std::vector<Value> inputs_;
   std::deque<Symbol> symbols_;
+  Remembered remembered_;
 };
 
 }  // namespace

@@ -9,14 +9,15 @@
 namespace kiln::onnx {
 
 Node::Node(const NodeProto& proto, const Attributes& attributes, const std::vector<Tensor>& tensors, int64_t opset,
-           Graph graph, std::vector<Value> inputs, Inliner inliner)
+           Graph graph, std::vector<Value> inputs, Inliner inliner, Remembered& remembered)
     : proto_(proto),
       attributes_(attributes),
       tensors_(tensors),
       opset_(opset),
       graph_(std::move(graph)),
       inputs_(std::move(inputs)),
-      inliner_(std::move(inliner)) {}
+      inliner_(std::move(inliner)),
+      remembered_(remembered) {}
 
 Value Node::operator[](int input) const {
   Value value = optional(input);
@@ -127,11 +128,24 @@ int Node::choice(std::string_view name, std::initializer_list<std::string_view> 
   unsupported("{} {:?} is not supported; Kiln has {}", name, value, list);
 }
 
+Results Node::convert_as(const std::string& type, std::vector<Value> inputs, int64_t opset) const {
+  const NodeProto other{.type = type, .outputs = proto_.outputs};
+  return converters().at(type)(
+      Node(other, attributes_, tensors_, opset, graph_, std::move(inputs), inliner_, remembered_));
+}
+
+Value Node::remembered(const Value& source, int64_t number, const std::function<Value()>& make) const {
+  Value& value = remembered_[{source.node(), number}];
+  if (!value) value = make();
+  return value;
+}
+
 const Converters& converters() {
   static const Converters all = [] {
     Converters merged;
     for (const auto family : {elementwise_converters, movement_converters, generator_converters, reduction_converters,
-                              normalization_converters, window_converters, product_converters, attention_converters})
+                              normalization_converters, window_converters, product_converters, attention_converters,
+                              quantization_converters})
       merged.merge(family());
     return merged;
   }();

@@ -14,13 +14,17 @@ struct NotKnownYet {
   std::optional<int> input;  ///< The input whose elements are needed; if there is none, a size is.
 };
 
+struct Results;
+/// By a value's node, and a number that tells what was made of it.
+using Remembered = std::map<std::pair<int, int64_t>, Value>;
+
 class Node {
  public:
   /// Imports a subgraph in this node's scope, and returns its outputs.
   using Inliner = std::function<std::vector<Value>(const GraphProto&)>;
 
   Node(const NodeProto& proto, const Attributes& attributes, const std::vector<Tensor>& tensors, int64_t opset,
-       Graph graph, std::vector<Value> inputs, Inliner inliner);
+       Graph graph, std::vector<Value> inputs, Inliner inliner, Remembered& remembered);
 
   const std::string& type() const { return proto_.type; }
   int64_t opset() const { return opset_; }
@@ -67,6 +71,11 @@ class Node {
   /// The position of a text attribute's value among `choices`, of which the first is the default.
   int choice(std::string_view name, std::initializer_list<std::string_view> choices) const;
 
+  /// What another operator gives for other inputs, with this node's attributes.
+  Results convert_as(const std::string& type, std::vector<Value> inputs, int64_t opset) const;
+  /// What `make` gives, computed once for all the nodes that ask with the same value and number.
+  Value remembered(const Value& source, int64_t number, const std::function<Value()>& make) const;
+
  private:
   template <class T>
   T attribute(std::string_view name, std::string_view expected, std::optional<T> fallback) const;
@@ -78,6 +87,7 @@ class Node {
   Graph graph_;
   std::vector<Value> inputs_;
   Inliner inliner_;
+  Remembered& remembered_;
 };
 
 /// A node's outputs, in order. Those that it does not want may be left out.
@@ -99,8 +109,12 @@ Converters normalization_converters();
 Converters window_converters();
 Converters product_converters();
 Converters attention_converters();
+Converters quantization_converters();
 
-/// All of them, by the operator's name in ONNX's own domain.
+/// The strides, dilations and padding of a convolution or a pool.
+Window window_of(const Node& node);
+
+/// All of them, by NodeProto::qualified_type.
 const Converters& converters();
 
 }  // namespace kiln::onnx

@@ -44,6 +44,8 @@ struct NodeProto {
   Attributes attributes;
 
   OperatorId id() const { return {domain, type, overload}; }
+  /// Its type, after any domain but ONNX's own.
+  std::string qualified_type() const { return domain.empty() ? type : domain + "." + type; }
   /// Its name or, failing that, its first output's.
   const std::string& label() const { return name.empty() && !outputs.empty() ? outputs[0] : name; }
   /// Such as `"Conv" node "stem"`.

@@ -79,7 +79,8 @@ uint64_t external_number(const Header& header, const std::string& key, uint64_t 
 Tensor decode(std::string_view message, ModelFiles* files) {
   Header header = parse_header(message);
   const DType dtype = dtype_from_code(header.type_code);
-  const int64_t needed = element_count(header.shape) * size_of(dtype);
+  const bool is_packed = dtype == u4 || dtype == s4 || dtype == f4e2m1;
+  const int64_t count = element_count(header.shape), needed = is_packed ? count - count / 2 : count * size_of(dtype);
 
   const MappedFile* file = files ? &files->model() : nullptr;
   if (header.is_external) {
@@ -113,6 +114,9 @@ Tensor decode(std::string_view message, ModelFiles* files) {
       run.copy(next, run.size());
     next += run.size();
   });
+  // Backwards, so that no byte is overwritten before both of its codes have moved out.
+  auto* codes = static_cast<uint8_t*>(tensor.data());
+  for (int64_t i = is_packed ? count : 0; i-- > 0;) codes[i] = codes[i / 2] >> (i % 2 * 4) & 15;
   return tensor;
 }
 
@@ -120,12 +124,15 @@ Tensor decode(std::string_view message, ModelFiles* files) {
 
 DType dtype_from_code(int64_t code) {
   static constexpr std::pair<std::string_view, std::optional<DType>> types[] = {
-      {"undefined", {}},      {"float", f32},     {"uint8", u8},        {"int8", s8},           {"uint16", u16},
-      {"int16", s16},         {"int32", s32},     {"int64", s64},       {"string", {}},         {"bool", boolean},
-      {"float16", f16},       {"double", f64},    {"uint32", {}},       {"uint64", {}},         {"complex64", {}},
-      {"complex128", {}},     {"bfloat16", bf16}, {"float8e4m3fn", {}}, {"float8e4m3fnuz", {}}, {"float8e5m2", {}},
-      {"float8e5m2fnuz", {}}, {"uint4", {}},      {"int4", {}},         {"float4e2m1", {}},     {"float8e8m0", {}},
-      {"uint2", {}},          {"int2", {}}};
+      {"undefined", {}},      {"float", f32},         {"uint8", u8},
+      {"int8", s8},           {"uint16", u16},        {"int16", s16},
+      {"int32", s32},         {"int64", s64},         {"string", {}},
+      {"bool", boolean},      {"float16", f16},       {"double", f64},
+      {"uint32", {}},         {"uint64", {}},         {"complex64", {}},
+      {"complex128", {}},     {"bfloat16", bf16},     {"float8e4m3fn", f8e4m3},
+      {"float8e4m3fnuz", {}}, {"float8e5m2", f8e5m2}, {"float8e5m2fnuz", {}},
+      {"uint4", u4},          {"int4", s4},           {"float4e2m1", f4e2m1},
+      {"float8e8m0", {}},     {"uint2", {}},          {"int2", {}}};
   if (code <= 0) invalid("it has no element type");
   if (code >= std::ssize(types)) unsupported("element type {} is not supported", code);
   const auto& [name, dtype] = types[code];

@@ -8,12 +8,12 @@ namespace kiln {
 /// The caller's memory for the keys and values of earlier positions. Each tensor is an input of the graph, or a view
 /// of one, and a run writes into it. Positions from the length on need not be initialized.
 struct KeyValueCache {
-  /// [..., heads, capacity, head size], in s8 or in any float type but f64.
+  /// [..., heads, capacity, head size], in f32, f16 or bf16, or with scales in s8, f8e4m3 or f8e5m2.
   Value keys, values;
   /// How many positions it holds before the run: s32 or s64, one number or one for each entry of the first axis.
   /// It is read when the program runs, so a new length needs no new plan.
   Value length;
-  /// f32 [..., heads, capacity, 1]. An s8 cache needs them: each key and value is scaled to fill -127 to 127.
+  /// f32 [..., heads, capacity, 1]. Each key and value of an 8-bit cache is scaled to fill its type's range.
   Value key_scales = {}, value_scales = {};
 };
 
@@ -27,5 +27,10 @@ KILN_API Value cached_attention(const Value& q, const Value& k, const Value& v, 
 /// of n pairs on their last axis, and broadcast on the others. Pair i is elements i and n + i or, if `interleaved`,
 /// 2i and 2i + 1. Elements from 2n on are kept.
 KILN_API Value rotary_embedding(const Value& x, const Value& cosine, const Value& sine, bool interleaved = false);
+
+/// For mixtures of experts: each row of x [rows, depth] times the matrices that its indices pick from weights
+/// [matrices, depth, columns]. Indices [rows] give [rows, columns], and [rows, picks] give [rows, picks, columns].
+/// Only the matrices that are picked are read, each once for a batch of its rows.
+KILN_API Value grouped_matmul(const Value& x, const Value& weights, const Value& indices);
 
 }  // namespace kiln

@@ -154,6 +154,7 @@ void Legalizer::add_legal_steps(ops::Schedule& schedule, Step step) const {
         reorder(schedule, source, identity_order(step.extents.size()));
     return add_attention(schedule, std::move(step));
   }
+  if (step.as<ops::GroupedMatmul>() && step.sources[1].packed) step.sources[1].dtype = f32;
   if (step.as<ops::Matmul>() || step.geometry()) {
     if (step.sources.size() > 1 && step.sources[1].packed) step.sources[1].dtype = f32;
     sum_in_f32(schedule, step);

@@ -2,6 +2,7 @@
 
 #include "cpu/kernels/attention.hpp"
 #include "cpu/kernels/contraction.hpp"
+#include "cpu/kernels/grouped.hpp"
 #include "cpu/kernels/loops.hpp"
 #include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/window.hpp"
@@ -74,6 +75,7 @@ class CpuTarget final : public graph::Target {
   void legalize(ops::Schedule& schedule, Step step) const override { legalizer_.add(schedule, std::move(step)); }
 
   std::shared_ptr<const graph::Routine> build(const Step& step, int threads) const override {
+    if (step.as<ops::GroupedMatmul>()) return make_grouped_matmul(step, *this, threads);
     std::unique_ptr<TaskRoutine> routine;
     if (step.as<ops::Loops>())
       routine = std::make_unique<LoopsRoutine>(step, threads);

@@ -22,7 +22,7 @@ StepInfo describe(const ops::Step& step, const ops::Network& network) {
     info.nest = step.reduced() ? "reduce" : "map";
     if (step.reduced()) info.problem += " over " + sizes(without(step.extents, ~step.reduced()));
     flops_each = step.formula.cost();
-  } else if (step.as<ops::Matmul>()) {
+  } else if (step.as<ops::Matmul>() || step.as<ops::GroupedMatmul>()) {
     info.nest = "contract";
     info.problem += text(" depth {}", step.sources[0].shape.back());
     flops_each = 2 * step.sources[0].shape.back();

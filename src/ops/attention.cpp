@@ -124,7 +124,8 @@ Value add_attention(const Value& q, const Value& k, const Value& v, const Attent
   Attention nest{.causal = options.causal,
                  .zeros = Attention::Zeros::fully_masked,
                  .cached = !cache.empty(),
-                 .scaled = cache.size() > 3};
+                 .scaled = cache.size() > 3,
+                 .format = cache.empty() ? f32 : k.dtype()};
   std::vector<Value> inputs = {q, k, v};
   expr::Expr score = nest.score.load(0, f32);
   if (options.scale) score = score * *options.scale;

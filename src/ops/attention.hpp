@@ -12,6 +12,7 @@ class ScaledAttention final : public Operator {
       : nest_(std::move(nest)), default_scale_(default_scale), sources_(sources) {}
   std::string_view name() const override { return "attention"; }
   Role role(int input) const override { return input < sources_ ? Role::stored : Role::shape; }
+  bool reads_codes() const override { return nest_.cached; }
   TensorType infer(Arguments arguments) const override;
   Field lower(const Lowering& lowering) const override;
 

@@ -1,8 +1,8 @@
 // Attention over keys and values that stay in the caller's memory from run to run.
 #include "ops/cache.hpp"
 
-#include <cfloat>
 #include <kiln/decoding.hpp>
+#include <kiln/quantization.hpp>
 
 #include "ops/attention.hpp"
 #include "ops/matmul.hpp"
@@ -16,6 +16,7 @@ class AppendToCache final : public Operator {
  public:
   std::string_view name() const override { return "append"; }
   Role role(int) const override { return Role::stored; }
+  bool reads_codes() const override { return true; }
 
   TensorType infer(Arguments arguments) const override {
     const Dims &cache = arguments[0].shape, &fresh = arguments[1].shape, &length = arguments[2].shape;
@@ -50,10 +51,11 @@ void require_cache(const Value& cache, const Value& scales, const Value& fresh, 
   require(fresh.rank() >= 2 && cache.rank() == fresh.rank(),
           "the cache's {0}s are {1} and the new {0}s are {2}, expected one rank of 2 or more", name, cache.shape(),
           fresh.shape());
-  require(cache.dtype() == s8 || expr::compute_type(cache.dtype()) == f32,
-          "the cache's {}s are {}, expected s8 or a float type other than f64", name, cache.dtype());
-  require((cache.dtype() == s8) == static_cast<bool>(scales), "the cache's {}s are {}, so they {} scales", name,
-          cache.dtype(), scales ? "take no" : "need");
+  const bool has_bytes = cache.dtype() == s8 || cache.dtype() == f8e4m3 || cache.dtype() == f8e5m2;
+  require(has_bytes || expr::compute_type(cache.dtype()) == f32,
+          "the cache's {}s are {}, expected f32, f16, bf16, s8, f8e4m3 or f8e5m2", name, cache.dtype());
+  require(has_bytes == static_cast<bool>(scales), "the cache's {}s are {}, so they {} scales", name, cache.dtype(),
+          scales ? "take no" : "need");
   require(!scales || scales.dtype() == f32, "the cache's {} scales are {}, expected f32", name,
           scales ? scales.dtype() : f32);
 }
@@ -90,9 +92,9 @@ Value cached_attention(const Value& q, const Value& k, const Value& v, const Key
     const auto appended = [&](const Value& memory, const Value& scales, Value fresh) {
       if (scales) {
         fresh = cast(fresh, f32);
-        const Value scale = maximum(reduce_max(abs(fresh), {-1}, true) / 127, FLT_MIN);
-        extras.push_back(ops::add_node<ops::AppendToCache>({scales, scale, length}));
-        fresh = round(fresh / scale);
+        const Quantization fit = fit_quantization(fresh, memory.dtype(), {-1});
+        extras.push_back(ops::add_node<ops::AppendToCache>({scales, fit.scale, length}));
+        fresh = quantize(fresh, memory.dtype(), fit);
       }
       return ops::add_node<ops::AppendToCache>({memory, cast(fresh, memory.dtype()), length});
     };

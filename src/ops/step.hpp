@@ -73,6 +73,13 @@ struct Matmul {
   friend bool operator==(const Matmul&, const Matmul&) = default;
 };
 
+/// Extents [picks, rows, columns]. The sources are a product's, with one batch axis over its matrices, and then checked
+/// indices [picks, rows] into that axis. It has no epilogue. `ungrouped` turns this into other nests.
+struct GroupedMatmul {
+  Matmul product;
+  friend bool operator==(const GroupedMatmul&, const GroupedMatmul&) = default;
+};
+
 /// Extents [N, outputs, spatial...]; sources [N, inputs, spatial...] and [outputs, inputs / groups, kernel...].
 struct Convolution {
   Geometry geometry;
@@ -101,6 +108,7 @@ struct Attention {
   bool cached = false;
   /// The two sources before that are f32 [batch..., keys, 1], by which the keys and the values are multiplied.
   bool scaled = false;
+  DType format = f32;  ///< Of a cache's elements, for expr::decode.
 
   /// How many sources follow the score's operands.
   int cache_sources() const { return cached + 2 * scaled; }
@@ -127,7 +135,7 @@ struct IndexCheck {
 };
 
 struct Step {
-  std::variant<Loops, Matmul, Convolution, Pooling, Attention, Append, Scan, IndexCheck> nest;
+  std::variant<Loops, Matmul, GroupedMatmul, Convolution, Pooling, Attention, Append, Scan, IndexCheck> nest;
   Dims extents;  ///< Never empty of elements.
   std::vector<Source> sources;
   /// One result for each output. In any nest but Loops this is the epilogue: its operand 0 is the nest's own

@@ -81,6 +81,27 @@ TEST(Decoding, LargeCaches) {
   });
 }
 
+TEST(Decoding, GroupedMatmul) {
+  for_each_seed(80, [](Random& random) {
+    const DType type = random.one_in(8) ? f64 : random.narrow_float_type();
+    const int64_t rows = random.size_or_zero(random.one_in(8) ? 450 : 20), matrices = random.size(5),
+                  depth = random.size_or_zero(30), columns = random.size(40);
+    const Dims picks = random.one_in(2) ? Dims{rows} : Dims{rows, random.size(3)};
+    const auto count = static_cast<double>(matrices);
+    const Arrays inputs = {random.array(type, {rows, depth}), random.array(type, {matrices, depth, columns}),
+                           random.array(random.pick({s32, s64}), picks, -count, count - 1)};
+    const Array all = matmul(inputs[0], inputs[1]);
+    Dims shape = picks;
+    shape.push_back(columns);
+    const Array answer = Array::generate(type, shape, [&](const Dims& index) {
+      const auto matrix = static_cast<int64_t>(inputs[2][Dims(index.begin(), index.end() - 1)]);
+      return all[{(matrix + matrices) % matrices, index[0], index.back()}];
+    });
+    check(random, inputs, {[](const Values& x) { return grouped_matmul(x[0], x[1], x[2]); }, answer},
+          {.absolute = 1e-5});
+  });
+}
+
 TEST(Decoding, RotaryEmbedding) {
   for_each_seed(60, [](Random& random) {
     const DType type = random.float_type();

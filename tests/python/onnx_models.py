@@ -12,7 +12,8 @@ Shape = Sequence[int | str | None] | None
 node = helper.make_node
 
 TYPE_NAMES = "FLOAT DOUBLE FLOAT16 BFLOAT16 INT8 UINT8 INT16 UINT16 INT32 INT64 BOOL"
-TYPES = [TensorProto.DataType.Value(name) for name in TYPE_NAMES.split()]
+CODE_NAMES = "FLOAT8E4M3FN FLOAT8E5M2 FLOAT4E2M1 INT4 UINT4"
+TYPES = [TensorProto.DataType.Value(name) for name in f"{TYPE_NAMES} {CODE_NAMES}".split()]
 
 
 def port(name: str, shape: Shape = None, dtype: int = TensorProto.FLOAT) -> onnx.ValueInfoProto:

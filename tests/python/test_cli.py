@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -69,6 +70,18 @@ def test_bfloat16_is_read_as_saved_and_written_as_f32(kiln: Kiln) -> None:
     np.save("x.npy", x)
     kiln("run", "m.onnx", "-i", "x.npy", "-o", "out")
     np.testing.assert_array_equal(np.load("out/x.npy"), x.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "int4", "uint4"])
+def test_codes_are_read_as_saved_and_written_as_bytes(kiln: Kiln, name: str) -> None:
+    x = abs(floats(3, 5) * 3).astype(getattr(ml_dtypes, name))
+    save_echo(port_like("x", x))
+    np.save("x.npy", x)
+    onnx.save_tensor(numpy_helper.from_array(x), "x.pb")
+    kiln("run", "m.onnx", "-i", "x.npy", "-e", "x.pb")
+    kiln("run", "m.onnx", "-i", "x.pb", "-e", "x.npy", "-o", "out")
+    np.testing.assert_array_equal(np.load("out/x.npy").view(x.dtype).astype(float), x.astype(float))
+    assert "relative L2 error" in kiln("run", "m.onnx", "-e", "x.npy", status=1)
 
 
 def test_named_and_unnamed_inputs_and_pb_files(kiln: Kiln) -> None:

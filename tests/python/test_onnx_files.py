@@ -43,8 +43,10 @@ def field(number: int, payload: bytes) -> bytes:
 @pytest.mark.parametrize("raw", [False, True])
 @pytest.mark.parametrize("code", TYPES, ids=TensorProto.DataType.Name)
 def test_storage(code: int, raw: bool, tmp_path: Path) -> None:
-    array = np.array([[-3, 0, 1], [100, -128, 7]]).astype(helper.tensor_dtype_to_np_dtype(code))
-    tensor = helper.make_tensor("w", code, array.shape, array.tobytes() if raw else array.flatten(), raw)
+    array = np.array([[-3, 0, 1], [100, -128, 7], [2, 5, 6]]).astype(helper.tensor_dtype_to_np_dtype(code))
+    tensor = helper.make_tensor(
+        "w", code, array.shape, numpy_helper.from_array(array).raw_data if raw else array.flatten(), raw
+    )
     onnx.save(holding(tensor), tmp_path / "model.onnx")
     np.testing.assert_array_equal(only_output(tmp_path / "model.onnx"), array, strict=True)
 

@@ -66,9 +66,9 @@ def test_node(case: Path) -> None:
 
 
 def test_enough_cases_must_pass() -> None:
-    assert sum(is_claimed(case, onnx.load(case / "model.onnx")) for case in CASES) >= 1258
+    assert sum(is_claimed(case, onnx.load(case / "model.onnx")) for case in CASES) >= 1360
 
 
 def test_manual_lists_every_operator() -> None:
     listed = MANUAL.read_text().split("## Operators")[1].split("\n\n")[1]
-    assert re.findall(r"\w+", listed) == list(kiln.onnx.operators())
+    assert re.findall(r"\w[\w.]*\w", listed) == list(kiln.onnx.operators())

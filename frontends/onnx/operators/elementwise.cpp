@@ -1,4 +1,6 @@
 // Operators that compute each element from the same element of their inputs.
+#include <kiln/quantization.hpp>
+
 #include "../node.hpp"
 #include "../shapes.hpp"
 
@@ -106,46 +108,11 @@ Results convert_dropout(const Node& node) {
   return {node[0], expand(node.graph().scalar(1, node.opset() < 10 ? node[0].dtype() : boolean), shape_of(node[0]))};
 }
 
-/// Shapes a scale or a zero point, for the whole tensor, for an axis or for blocks, to broadcast against input 0.
-Value quantization_parameter(const Node& node, int input) {
-  const Value x = node[0];
-  const Value parameter = node[input];
-  if (node.integer("block_size", 0) != 0) {
-    const int axis = node.axis(x.rank(), 1);
-    return repeat_each(parameter, axis, node.positive("block_size"), size_at(x, axis));
-  }
-  if (parameter.rank() == 0 || parameter.shape() == Dims{1}) return node.scalar(input);
-  return along(node.input(input, 1), node.axis(x.rank(), 1), x.rank());
-}
-
-Value quantize(const Value& scaled, const Value& zero_point, DType dtype) {
-  if (!is_integer(dtype) || size_of(dtype) > 2) invalid("it quantizes to {}; expected 8 or 16 bits", name_of(dtype));
-  const int count = 1 << (8 * size_of(dtype));
-  const int lowest = dtype == s8 || dtype == s16 ? -count / 2 : 0;
-  Value rounded = round(cast(scaled, f32));
-  if (zero_point) rounded = rounded + cast(zero_point, f32);
-  return cast(clip(rounded, lowest, lowest + count - 1), dtype);
-}
-
-Results convert_quantize(const Node& node) {
-  const Value zero_point = node.optional(2) ? quantization_parameter(node, 2) : Value();
-  const DType precision = node.dtype("precision", node[1].dtype());
-  return quantize(cast(node[0], precision) / cast(quantization_parameter(node, 1), precision), zero_point,
-                  zero_point ? zero_point.dtype() : node.dtype("output_dtype", u8));
-}
-
-Results convert_dequantize(const Node& node) {
-  Value x = cast(node[0], f32);
-  if (node.optional(2)) x = x - cast(quantization_parameter(node, 2), f32);
-  return cast(x * cast(quantization_parameter(node, 1), f32), node.dtype("output_dtype", node[1].dtype()));
-}
-
-Results convert_dynamic_quantize(const Node& node) {
-  const Value low = minimum(reduce_min(node[0]), 0);
-  const Value range = maximum(reduce_max(node[0]), 0) - low;
-  const Value scale = where(equal(range, 0), 1, range / 255);
-  const Value zero_point = quantize(-low / scale, {}, u8);
-  return {quantize(node[0] / scale, zero_point, u8), scale, zero_point};
+Value cast_to(const Node& node, DType dtype) {
+  // The type has no NaN, and ONNX's reference makes one a zero.
+  if (dtype == f4e2m1 && is_float(node[0].dtype())) return cast(where(is_nan(node[0]), -0.0, node[0]), dtype);
+  if ((dtype != f8e4m3 && dtype != f8e5m2) || !node.flag("saturate", true)) return cast(node[0], dtype);
+  return quantize(cast(node[0], f32), dtype, {node.graph().scalar(1)});
 }
 
 }  // namespace
@@ -153,12 +120,10 @@ Results convert_dynamic_quantize(const Node& node) {
 Converters elementwise_converters() {
   Converters table = {
       {"BitShift", convert_bit_shift},
-      {"Cast", [](const Node& node) -> Results { return cast(node[0], node.dtype("to")); }},
-      {"CastLike", [](const Node& node) -> Results { return cast(node[0], node[1].dtype()); }},
+      {"Cast", [](const Node& node) -> Results { return cast_to(node, node.dtype("to")); }},
+      {"CastLike", [](const Node& node) -> Results { return cast_to(node, node[1].dtype()); }},
       {"Clip", convert_clip},
-      {"DequantizeLinear", convert_dequantize},
       {"Dropout", convert_dropout},
-      {"DynamicQuantizeLinear", convert_dynamic_quantize},
       {"Gelu",
        [](const Node& node) -> Results {
          return node.choice("approximate", {"none", "tanh"}) == 0 ? gelu(node[0]) : gelu_tanh(node[0]);
@@ -172,7 +137,6 @@ Converters elementwise_converters() {
          return node.flag("fmod") ? fmod(node[0], node[1]) : remainder(node[0], node[1]);
        }},
       {"Pow", convert_pow},
-      {"QuantizeLinear", convert_quantize},
       {"Shrink", convert_shrink},
       {"Sum", [](const Node& node) -> Results { return fold_inputs(node, "add"); }},
       {"Swish", convert_swish},

@@ -22,20 +22,6 @@ Dims spatial_list(const Node& node, std::string_view name, int64_t fallback, int
   return list;
 }
 
-Window window_of(const Node& node) {
-  Window window{spatial_list(node, "strides", 1), spatial_list(node, "dilations", 1)};
-  // Some exporters write an empty string for NOTSET.
-  const int mode = node.choice("auto_pad", {"NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"});
-  if (mode < 2) {
-    const Dims pads = spatial_list(node, "pads", 0, 2);
-    window.pad_before = Dims(pads.begin(), pads.begin() + pads.size() / 2);
-    window.pad_after = Dims(pads.begin() + pads.size() / 2, pads.end());
-  } else if (mode > 2) {
-    window.padding = mode == 3 ? Window::Padding::same_upper : Window::Padding::same_lower;
-  }
-  return window;
-}
-
 Results convert_conv(const Node& node) {
   static_shape(node[1]);
   return conv(node[0], node[1], node.optional(2), window_of(node), node.positive("group", 1));
@@ -147,6 +133,20 @@ Results convert_resize(const Node& node) {
 }
 
 }  // namespace
+
+Window window_of(const Node& node) {
+  Window window{spatial_list(node, "strides", 1), spatial_list(node, "dilations", 1)};
+  // Some exporters write an empty string for NOTSET.
+  const int mode = node.choice("auto_pad", {"NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"});
+  if (mode < 2) {
+    const Dims pads = spatial_list(node, "pads", 0, 2);
+    window.pad_before = Dims(pads.begin(), pads.begin() + pads.size() / 2);
+    window.pad_after = Dims(pads.begin() + pads.size() / 2, pads.end());
+  } else if (mode > 2) {
+    window.padding = mode == 3 ? Window::Padding::same_upper : Window::Padding::same_lower;
+  }
+  return window;
+}
 
 Converters window_converters() {
   return {

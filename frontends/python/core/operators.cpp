@@ -112,8 +112,8 @@ void bind_operators(nb::module_& module) {
   BIND(softmax) BIND(log_softmax) BIND(layer_norm) BIND(rms_norm) BIND(group_norm) BIND(instance_norm)
   BIND(batch_norm) BIND(lrn)
   BIND(matmul) BIND(conv) BIND(conv_transpose) BIND(max_pool) BIND(average_pool) BIND(resize) BIND(rescale)
-  BIND(rotary_embedding)
   BIND(pack) BIND(unpack) BIND(matmul_integer) BIND(conv_integer)
+  BIND(rotary_embedding) BIND(grouped_matmul)
 #undef BIND
       // clang-format on
       ops.def("batch_norm_training", [](const Value& x, const Value& scale, const Value& shift, double epsilon) {

@@ -9,7 +9,7 @@ from kiln._graph import apply
 from kiln._operators import A, Array, operator
 from kiln._values import Value
 
-__all__ = ["cached_attention", "rotary_embedding"]
+__all__ = ["cached_attention", "grouped_matmul", "rotary_embedding"]
 
 
 @operator
@@ -27,7 +27,7 @@ def cached_attention(
 ) -> A:
     """Writes k and v into the cache, in place, after the `length` positions that it holds, and attends to all of them.
 
-    `cache` is (keys, values), each [..., heads, capacity, head size] in a float type. In int8 it is (keys, values,
+    `cache` is (keys, values), each [..., heads, capacity, head size] in 16 or 32 bits. In 8 bits it is (keys, values,
     key scales, value scales), with f32 scales of [..., heads, capacity, 1]. Under `kiln.jit` these are arguments of
     the function, or views of them. `length` is an integer array: one number, or one for each entry of the first axis.
     With `causal`, query i sees keys 0 to length + i. A mask broadcasts to [..., queries, capacity].
@@ -49,3 +49,12 @@ def rotary_embedding(x: A, cos: Array, sin: Array, interleaved: bool = False, *,
     elements i and n + i or, if `interleaved`, 2i and 2i + 1. Elements from 2n on are kept.
     """
     return apply("rotary_embedding", x, cos, sin, interleaved)
+
+
+@operator
+def grouped_matmul(x: A, weights: Array, indices: Array, *, out: A | None = None) -> A:
+    """Each row of x [rows, depth] times the matrices that its indices pick from weights [matrices, depth, columns].
+
+    Indices [rows] give [rows, columns], and [rows, picks] give [rows, picks, columns].
+    """
+    return apply("grouped_matmul", x, weights, indices)

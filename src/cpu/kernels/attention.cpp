@@ -7,6 +7,7 @@
 #include "base/errors.hpp"
 #include "cpu/kernels/loops.hpp"
 #include "cpu/kernels/product.hpp"
+#include "expr/codes.hpp"
 #include "expr/math.hpp"
 #include "expr/scalar.hpp"
 
@@ -28,11 +29,11 @@ Range part_of_cache(int64_t length, int64_t parts, int64_t part) {
   return {part * size, std::min((part + 1) * size, length)};
 }
 
-/// Copies rows, and converts them. With a `scale_stride`, its second operand has a factor for each row.
+/// Copies rows, and converts them. With a `scale_stride`, its second operand has a factor for each row of codes.
 std::unique_ptr<const LoopsRoutine> copier(const Dims& extents, const Access& from, const Access& to,
-                                           std::optional<int64_t> scale_stride = {}) {
+                                           std::optional<int64_t> scale_stride = {}, DType format = f32) {
   ops::Step step{ops::Loops{}, extents, {}, {}, {from}, {to}};
-  Expr element = step.formula.load(0, from.dtype);
+  Expr element = decode(step.formula.load(0, from.dtype), format);
   if (from.dtype != to.dtype) element = convert(element, to.dtype);
   if (scale_stride) {
     step.inputs.push_back(in_memory(f32, {*scale_stride, 0}));
@@ -273,7 +274,7 @@ class AttentionRoutine final : public TaskRoutine {
     const ops::Source& source = sources_[index];
     return copier({shape.keys, source.shape.back()}, in_memory(source.dtype, {row_stride(source), 1}),
                   in_memory(f32, {pitch, 1}),
-                  nest_.scaled ? std::optional(row_stride(sources_[scales_of(index)])) : std::nullopt);
+                  nest_.scaled ? std::optional(row_stride(sources_[scales_of(index)])) : std::nullopt, nest_.format);
   }
 
   Block make_block(const Shape& shape) const {
@@ -329,7 +330,7 @@ class AttentionRoutine final : public TaskRoutine {
     step.outputs = {in_memory(f32, joined(score_strides_, {0}))};
     expr::Formula& formula = step.formula;
     const Expr query = formula.load(0, q.dtype);
-    Expr dot = reduce(Reducer::sum, query * convert(formula.load(1, k.dtype), f32));
+    Expr dot = reduce(Reducer::sum, query * convert(decode(formula.load(1, k.dtype), nest_.format), f32));
     if (nest_.scaled) {
       dot = dot * formula.load(static_cast<int>(step.inputs.size()), f32);
       step.inputs.push_back(in_memory(f32, {0, row_stride(sources_[scales_of(keys_source)]), 0}));

@@ -115,10 +115,7 @@ class Contraction final : public TaskRoutine {
     // A large B that is not packed is read a few whole rows at a time, which the hardware can prefetch.
     const bool is_wide = !problem_.layout.b_padded &&
                          problem_.depth * std::abs(problem_.layout.b_depth_stride) * float_bytes > machine().l1_bytes;
-    // A few rows take turns to fetch the next strip, which is best kept short.
-    const bool is_short = problem_.rows > 8 && problem_.rows <= 24;
-    const int64_t most_terms = is_wide ? TileKernelSpec::most_fixed_depth
-                                       : machine().l2_bytes / (is_short ? 32 * machine().vector_bytes : 448);
+    const int64_t most_terms = is_wide ? TileKernelSpec::most_fixed_depth : machine().l2_bytes / 448;
     const int64_t blocks = ceil_div(problem_.depth * problem_.layout.tap_count, most_terms);
     block_taps_ = problem_.layout.tap_count;
     if (problem_.depth <= most_terms && block_taps_ > 1) {
@@ -184,12 +181,7 @@ class Contraction final : public TaskRoutine {
   Product::Options options() const {
     const bool fetches_a = order_ == Product::Order::rows_first && problem_.layout.taps == Taps::none &&
                            problem_.layout.a_row_stride == problem_.depth;
-    Product::Options options{order_, repeats_, fetches_a ? problem_.rows * problem_.depth * float_bytes : 0};
-    // Tiles cross a matrix of many lines in an order that the hardware can't foresee.
-    const int64_t bytes = (problem_.rows + problem_.columns) * problem_.depth * float_bytes;
-    if (repeats_ && bytes >= 16 * cache_line && bytes * outer_count_ > machine().l2_bytes / 2)
-      for (const Dims& steps : problem_.outer_steps) options.repeat_bytes.push_back(std::max<int64_t>(steps.back(), 0));
-    return options;
+    return {order_, repeats_, fetches_a ? problem_.rows * problem_.depth * float_bytes : 0};
   }
 
   void make_products() {

@@ -44,7 +44,6 @@ class Product {
     Order order = Order::columns_first;
     bool streams_are_cached = false;  ///< Whether the epilogue works on scratch that is in the cache already.
     int64_t prefetch_bytes = 0;       ///< If not streaming: how much of some other memory to fetch over all the tiles.
-    std::vector<int64_t> repeat_bytes;  ///< If later repeats are to be fetched: how far apart each operand's are.
   };
 
   Product() = default;
@@ -69,7 +68,6 @@ class Product {
   size_t operands_ = 0;
   bool streaming_ = false;
   int64_t depth_blocks_ = 0, row_tiles_ = 0, tall_tiles_ = 0, column_tiles_ = 0, wide_tiles_ = 0, strip_step_ = 0;
-  int64_t prefetched_lines_ = 0;
   int64_t prefetch_step_ = 0;  ///< If streaming, for one row of tiles; more rows share it.
 };
 
