@@ -11,7 +11,7 @@ from pathlib import Path
 
 import kiln_bench
 
-from . import architectures, cliffs, machine, overheads, report
+from . import architectures, cliffs, decoding, machine, overheads, quantized, report
 from .cases import SUITE, Case, cases_of
 from .contest import Result, contest
 from .models import TOLERANCE, Model, ModelResult
@@ -20,7 +20,9 @@ from .timing import progress
 from .workload import Workload
 
 ROOT = Path(__file__).parent.parent
-PARTS = ("classes", "layouts", "overheads", "models", "startup", "cliffs")
+MODELS = Path(os.environ.get("KILN_BENCH_MODELS", ROOT / ".cache/bench/models"))
+PARTS = ("classes", "layouts", "overheads", "models", "startup", "quantized", "decoding", "cliffs")
+FORMS = [*quantized.VARIANTS, *decoding.FORMS]
 PEERS = [library for library in TITLES if library != "kiln"]
 
 
@@ -42,6 +44,7 @@ def parse_arguments() -> argparse.Namespace:
         type=listed,
         help=f"{', '.join(architectures.KNOWN)}, timm:NAME, torchvision:NAME, transformers:TYPE",
     )
+    add("--forms", type=listed, help=f"for the parts quantized and decoding: {', '.join(FORMS)}")
     add("--parts", type=listed, help=f"{', '.join(PARTS)}; by default all, or what the options above select")
     add("--peers", type=listed, help=f"{', '.join(PEERS)}, or none; by default all but torch.compile")
     add("--threads", type=lambda text: list(map(positive, listed(text))), help="by default 1 and all")
@@ -53,12 +56,14 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
 
     selected = ["classes"] * bool(options.filter or options.case or options.set == "holdout")
+    selected += ["quantized", "decoding"] * bool(options.forms)
     options.parts = options.parts or selected + ["models"] * bool(options.models) or list(PARTS)
     peers = options.peers or [peer for peer in PEERS if peer != "torch.compile"]
-    for word in sorted({*options.parts} - {*PARTS} | {*peers} - {*PEERS, "none"}):
-        parser.error(f"unknown part or peer {word!r}")
-    if options.publish and (options.filter or options.case or options.models):
-        parser.error("--publish needs whole tables, so it can't go with --filter, --case or --models")
+    for word in sorted({*options.parts} - {*PARTS} | {*peers} - {*PEERS, "none"} | {*(options.forms or ())} - {*FORMS}):
+        parser.error(f"unknown part, peer or form {word!r}")
+    if options.publish and (options.filter or options.case or options.models or options.forms):
+        parser.error("--publish needs whole tables, so it can't go with --filter, --case, --models or --forms")
+    options.forms = options.forms or FORMS
     options.publish |= len(sys.argv) == 1
     options.libraries = ["kiln", *(peer for peer in peers if peer != "none")]
     options.threads = sorted({*(options.threads or (1, len(os.sched_getaffinity(0))))})
@@ -81,6 +86,9 @@ class Results:
     classes: report.ByClass = field(default_factory=dict)
     overheads: list[Result] = field(default_factory=list)
     models: list[ModelResult] = field(default_factory=list)
+    agreements: list[quantized.Agreement] = field(default_factory=list)
+    quantized_models: list[Result] = field(default_factory=list)
+    decoding: list[Result] = field(default_factory=list)
     changes: list[cliffs.Change] = field(default_factory=list)
 
 
@@ -149,9 +157,8 @@ class Run:
 
     def models(self) -> None:
         options, done = self.options, self.results.models
-        folder = Path(os.environ.get("KILN_BENCH_MODELS", ROOT / ".cache/bench/models"))
         for name in options.models:
-            model = Model(name, folder, options.libraries if "models" in options.parts else [])
+            model = Model(name, MODELS, options.libraries if "models" in options.parts else [])
             done.append(ModelResult(model.architecture.title))
             if "models" in options.parts:
                 done[-1].speeds = [model.speed(threads, options.rounds) for threads in options.threads]
@@ -162,6 +169,34 @@ class Run:
             self.show("models", report.times_table("Model, ms", 1e-3, speeds), results=speeds)
         if "startup" in options.parts:
             self.show("startup", report.startup_table(done))
+
+    def quantized(self) -> None:
+        options, agreements, speeds = self.options, self.results.agreements, self.results.quantized_models
+        for name in filter(quantized.VARIANTS.get, options.forms):
+            model = quantized.QuantizedModel(name, MODELS)
+            agreements.append(model.agreement())
+            speeds += [model.speed(threads, options.rounds) for threads in options.threads]
+            self.failed |= not agreements[-1].holds
+        if speeds:
+            self.show("quantized", report.times_table("Model, ms", 1e-3, speeds))
+            self.show("agreement", report.agreement_table(agreements))
+
+    def decoding(self) -> None:
+        options, speeds = self.options, self.results.decoding
+        if not (forms := list(filter(decoding.FORMS.get, options.forms))):
+            return
+        model = decoding.Decoding()
+        for form in forms:
+            for threads in options.threads:
+                speeds += model.speeds(form, threads, options.rounds)
+        preface = ""
+        if "f32" in forms:
+            matches = model.matches_pytorch()
+            self.failed |= not matches
+            preface = (
+                f"In f32, {decoding.GREEDY_TOKENS} greedy tokens {'equal' if matches else 'DIFFER FROM'} PyTorch's."
+            )
+        self.show("decoding", report.times_table("SmolLM2-135M, ms", 1e-3, speeds), preface, speeds)
 
     def cliffs(self) -> None:
         changes = self.results.changes
@@ -178,7 +213,8 @@ def main() -> None:
     start, foreign_start = time.perf_counter(), machine.foreign_seconds()
     run = Run(options)
     stages = {"classes": run.classes, "layouts": run.classes, "overheads": run.overheads}
-    stages |= {"models": run.models, "startup": run.models, "cliffs": run.cliffs}
+    stages |= {"models": run.models, "startup": run.models, "quantized": run.quantized}
+    stages |= {"decoding": run.decoding, "cliffs": run.cliffs}
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for stage in dict.fromkeys(stage for part, stage in stages.items() if part in options.parts):
         stage()
@@ -190,11 +226,12 @@ def main() -> None:
     if run.failed:
         sys.exit("Kiln failed or gave a wrong result, so nothing is published.")
     if options.publish:
-        report.publish(ROOT / "docs/performance.md", run.sections)
+        for page in ("performance", "decoding"):
+            report.publish(ROOT / f"docs/{page}.md", run.sections)
         if {"classes", "models"} <= set(run.sections):
             chart = report.chart(run.results.classes, run.results.models, options.threads[-1])
             (ROOT / "docs/performance.svg").write_text(chart)
-        print("Updated docs/performance.md")
+        print("Updated docs/")
 
 
 if __name__ == "__main__":

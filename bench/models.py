@@ -33,6 +33,18 @@ class ModelResult:
     new_length_seconds: dict[str, float] = field(default_factory=dict)
 
 
+def timed(result: Result, calls: list[tuple[str, Callable[[], Any], float]], rounds: int) -> Result:
+    """Adds the times of the calls, each given with its library and its error."""
+    progress(f"{result.case}: timing on {result.threads} threads")
+    entries = [Entry(library, kiln_bench.Runner([call]), error=error) for library, call, error in calls]
+    for entry in entries:
+        entry.estimate = min(entry.runner.time(0, 1) for _ in range(2))
+    if entries:
+        interleave(entries, rounds, least_rounds=rounds // 2 + 1)
+    result.timings = [Timing(entry.library, entry.layout, "", "", entry.seconds, entry.error) for entry in entries]
+    return result
+
+
 class Model:
     def __init__(self, name: str, folder: Path, libraries: list[str]) -> None:
         self.architecture = architectures.find(name)
@@ -68,8 +80,7 @@ class Model:
     def calls(self, library: str, inputs: Operands, threads: int) -> Iterator[Callable[[], Any]]:
         """Each gives the first output. The peers are told the sizes beforehand, which lets them fold more."""
         if library in ("kiln", "onnxruntime"):
-            axes = (zip(self.shapes[name], array.shape, strict=True) for name, array in inputs.items())
-            sizes = {symbol: size for pairs in axes for symbol, size in pairs if isinstance(symbol, str)}
+            sizes = runtimes.named_sizes(self.shapes, inputs)
             session = (
                 runtimes.open_kiln(self.path, threads)
                 if library == "kiln"
@@ -86,22 +97,17 @@ class Model:
     def speed(self, threads: int, rounds: int) -> Result:
         inputs = self.inputs(1, self.architecture.tokens)
         expected = self.reference.run(None, inputs)[0]
-        result, entries = Result(self.architecture.title, threads), []
+        result, right = Result(self.architecture.title, threads), []
         for library in self.libraries:
             progress(f"{result.case}: loading in {library}")
             kiln_bench.release_memory()
             for call in self.calls(library, inputs, threads):
                 error = relative_error(np.asarray(call()), expected)
                 if error < TOLERANCE:
-                    entries.append(Entry(library, kiln_bench.Runner([call]), error=error))
-                    entries[-1].estimate = entries[-1].runner.time(0, 1)
+                    right.append((library, call, error))
                 else:
                     result.failures[library] = f"wrong result: relative error {error:.1e}"
-        progress(f"{result.case}: timing on {threads} threads")
-        if entries:
-            interleave(entries, rounds, least_rounds=rounds // 2 + 1)
-        result.timings = [Timing(entry.library, entry.layout, "", "", entry.seconds, entry.error) for entry in entries]
-        return result
+        return timed(result, right, rounds)
 
     def new_length_seconds(self, session: Any) -> float:
         """How much longer the first run at a length takes than the next ones."""

@@ -13,6 +13,7 @@ from .contest import Result, Timing, is_reference
 from .machine import Limits
 from .models import ModelResult
 from .peers import TITLES
+from .quantized import Agreement
 
 CAP = 8
 CLASSES = {family["name"]: family for family in SUITE["classes"]}
@@ -147,6 +148,14 @@ def startup_table(models: list[ModelResult]) -> Table:
     return Table(rows)
 
 
+def agreement_table(agreements: list[Agreement]) -> Table:
+    rows = [["Model", "Reference", "Codes", "That differ", "By at most", "Output's relative difference"]]
+    for one in agreements:
+        counts = (str(count) if one.codes else "" for count in (one.codes, one.flipped, one.largest_difference))
+        rows.append([one.title, one.reference, *counts, f"{one.error:.1e}{'' if one.holds else ' FAILED'}"])
+    return Table(rows)
+
+
 def cliffs_table(changes: list[Change], plans: bool) -> Table:
     cliffs = [change for change in changes if change.is_cliff]
     rows = [[f"{len(cliffs)} cliffs in {len(changes)} changes: from", "Share", "To", "Share", "Threads", "Kiln's plan"]]
@@ -194,5 +203,6 @@ def publish(page: Path, sections: dict[str, str]) -> None:
     text = page.read_text()
     for name, body in sections.items():
         before, marker, rest = text.partition(f"<!-- {name} -->\n")
-        text = before + marker + body + rest[rest.index("<!-- end -->") :]
+        if marker:
+            text = before + marker + body + rest[rest.index("<!-- end -->") :]
     page.write_text(text)

@@ -4,6 +4,12 @@ from functools import cache
 from typing import Any
 
 
+def named_sizes(shapes: dict[str, list[Any]], inputs: dict[str, Any]) -> dict[str, int]:
+    """What the names in a model's shapes stand for, with these inputs."""
+    axes = (zip(shapes[name], array.shape, strict=True) for name, array in inputs.items())
+    return {symbol: size for pairs in axes for symbol, size in pairs if isinstance(symbol, str)}
+
+
 def open_kiln(model: str, threads: int) -> Any:
     import kiln.onnx
 
