@@ -1,0 +1,41 @@
+# The tests under emulated CPUs. Only `ctest -C emulated -L emulated` runs them, as `./dev emulate` does.
+function(add_emulated_test name level effort)
+  add_test(NAME ${name} CONFIGURATIONS emulated COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES LABELS emulated ENVIRONMENT "KILN_TEST_ISA=${level};KILN_TEST_EFFORT=${effort}")
+endfunction()
+
+# Every lowering at every tail, and a little of every nest.
+set(lowerings Operations.*:Memory.*)
+set(compact Levels.*-Levels.Dense*)
+
+# KILN_ISA stays unset, so each CPU must be found to have this level, and faults on any instruction beyond it.
+function(test_on cpu level lowerings operators effort)
+  add_emulated_test(${cpu}_lowerings ${level} ${effort} ${ARGN} $<TARGET_FILE:vir_tests> --gtest_filter=${lowerings})
+  add_emulated_test(${cpu}_operators ${level} ${effort} ${ARGN} $<TARGET_FILE:ops_test> --gtest_filter=${operators})
+endfunction()
+
+function(test_inner_loops level cores)
+  add_emulated_test(${level}_inner_loops ${level} 1 python3 ${CMAKE_CURRENT_SOURCE_DIR}/inner_loops.py
+                    ${CMAKE_SYSTEM_PROCESSOR} ${cores} ${ARGN} $<TARGET_FILE:ops_test> --gtest_filter=Levels.Dense*)
+endfunction()
+
+if(CMAKE_CROSSCOMPILING)
+  # No native run covers this architecture, so it gets nearly all the tests. qemu can't start a death test's process.
+  set(qemu ${CMAKE_CROSSCOMPILING_EMULATOR})
+  test_on(cortex-a53 neon -Settings.*:GeneratedCode.* -*Large* 0.1 ${qemu} -cpu cortex-a53)
+  add_emulated_test(cortex-a53_tiles neon 1 ${qemu} -cpu cortex-a53 $<TARGET_FILE:cpu_tests> --gtest_filter=Tiles.*)
+  test_on(neoverse-n1 neon ${lowerings} ${compact} 1 ${qemu} -cpu neoverse-n1)
+  test_on(max neon ${lowerings} ${compact} 1 ${qemu} -cpu max,sve=off,sme=off,pauth=off)
+  test_inner_loops(neon neoverse-n2,neoverse-v1,neoverse-v2 ${qemu} -cpu max,sve=off,sme=off,pauth=off)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  test_on(Penryn sse41 ${lowerings} ${compact} 1 qemu-x86_64 -cpu Penryn,check=off)
+  test_on(SandyBridge avx ${lowerings} ${compact} 1 qemu-x86_64 -cpu SandyBridge,check=off)
+  test_on(Haswell avx2 ${lowerings} ${compact} 1 qemu-x86_64 -cpu Haswell,check=off)
+  set(bochs ${CMAKE_CURRENT_SOURCE_DIR}/run-emulated --cpu)
+  test_on(arrow_lake avx2_vnni ${lowerings} ${compact} 1 ${bochs} arrow_lake)
+  test_on(skylake_x avx512 ${lowerings} ${compact} 1 ${bochs} corei7_skylake_x)
+  test_on(sapphire_rapids avx512_bf16 ${lowerings} ${compact} 1 ${bochs} sapphire_rapids)
+  test_inner_loops(sse41 nehalem qemu-x86_64 -cpu Penryn,check=off)
+  test_inner_loops(avx sandybridge qemu-x86_64 -cpu SandyBridge,check=off)
+  test_inner_loops(avx2 skylake,znver3 qemu-x86_64 -cpu Haswell,check=off)
+endif()
