@@ -71,7 +71,7 @@ TEST_F(Encoding, Vectors) {
   for (const auto& [word, name] :
        Names{NAMED(fsqrt), NAMED(frintn), NAMED(frintm), NAMED(frintp), NAMED(frintz), NAMED(fcvtzs), NAMED(scvtf)})
     expect_in_both_widths(word, name, 1);
-  for (const auto& [word, name] : Names{NAMED(mul), NAMED(mla), NAMED(smax), NAMED(smin)})
+  for (const auto& [word, name] : Names{NAMED(mul), NAMED(mla), NAMED(smax), NAMED(smin), NAMED(addp)})
     expect(word, text("{} v3.4s, v14.4s, v29.4s", name));
   for (const auto& [word, name] :
        Names{{and_bits, "and"}, NAMED(bic), NAMED(orr), NAMED(eor), NAMED(bsl), NAMED(bit), NAMED(bif)})
@@ -86,6 +86,8 @@ TEST_F(Encoding, Vectors) {
 }
 
 TEST_F(Encoding, Products) {
+  expect(smull, "smull v3.4s, v14.4h, v29.4h");
+  expect(smull2, "smull2 v3.4s, v14.8h, v29.8h");
   expect(sdot, "sdot v3.4s, v14.16b, v29.16b");
   expect(usdot, "usdot v3.4s, v14.16b, v29.16b");
   expect(bfdot, "bfdot v3.4s, v14.8h, v29.8h");

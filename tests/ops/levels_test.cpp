@@ -16,13 +16,9 @@ TEST(Levels, IsTheOneThatTheTestIsFor) {
 TEST(Levels, SmallNetwork) {
   for_each_seed(1, [](Random& random) {
     const auto weights = [&](const Dims& shape) { return random.array(f32, shape, -0.3, 0.3); };
-    const Arrays inputs = {random.array(f32, {1, 3, 15, 13}),
-                           weights({19, 3, 3, 3}),
-                           weights({19}),
-                           weights({19, 1, 3, 3}),
-                           weights({19, 19, 3, 3}),
-                           weights({19, 35}),
-                           weights({35, 7})};
+    const Arrays inputs = {
+        random.array(f32, {1, 3, 15, 13}), weights({19, 3, 3, 3}), weights({19}),   weights({19, 1, 3, 3}),
+        weights({19, 19, 3, 3}),           weights({19, 35}),      weights({35, 7})};
     const auto network = [](const auto& x) {
       const Window same = {.padding = Window::Padding::same_upper};
       const auto image = relu(conv(x[0], x[1], x[2], same));

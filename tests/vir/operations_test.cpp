@@ -158,6 +158,42 @@ TEST(Operations, PairsOfBytesAndShortSums) {
   }
 }
 
+TEST(Operations, MatrixProducts) {
+  std::mt19937 random(1);
+  const int64_t lanes = lanes_of(s32), rows = lanes - 1;
+  for (const auto& [a_type, b_type] : {std::pair{u8, s8}, {s8, u8}, {s8, s8}, {u8, u8}, {bf16, bf16}}) {
+    const DType type = expr::compute_type(a_type);
+    const int64_t size = size_of(a_type), group = 4 / size;
+    std::array<VectorBytes, max_lanes> x, y, sums = {};
+    for (auto* matrix : {&x, &y})
+      for (VectorBytes& row : *matrix)
+        for (int64_t at = 0; at < max_vector_bytes; at += size)
+          expr::store_element(a_type, &row[at], expr::bits_of(type, static_cast<int>(random() % 256) - 128));
+    Builder b;
+    const Reg stride = b.scalar(max_vector_bytes);
+    b.shape_matrices({static_cast<uint8_t>(rows), 0, static_cast<uint8_t>(lanes), static_cast<uint8_t>(rows)});
+    b.load_matrix(3, {b.argument(0)}, stride);
+    b.load_matrix(2, {b.argument(1)}, stride);
+    b.load_matrix(0, {b.argument(1)}, stride);
+    b.clear_matrix(0);
+    b.loop(b.scalar(2), [&, a_type = a_type, b_type = b_type] { b.matrix_dot(0, a_type, 3, b_type, 2); });
+    b.store_matrix(0, {b.argument(2)}, stride);
+    Kernel(std::move(b).finish(), "matrices",
+           !machine().dots.matrices)(std::array{word(&x), word(&y), word(&sums)}.data());
+
+    const auto value = [&](DType storage, const uint8_t& at) {
+      return expr::number_of(type, expr::load_element(storage, &at));
+    };
+    for (int64_t i = 0; i < lanes; ++i)
+      for (int64_t j = 0; j < lanes; ++j) {
+        double expected = 0;
+        for (int64_t k = 0; k < lanes * group && i < rows; ++k)
+          expected += 2 * value(a_type, x[i][k * size]) * value(b_type, y[k / group][4 * j + k % group * size]);
+        ASSERT_EQ(value(type, sums[i][4 * j]), expected) << name_of(a_type) << name_of(b_type);
+      }
+  }
+}
+
 TEST(Operations, Shuffles) {
   std::mt19937 random(1);
   for (DType type : {s32, s64}) {

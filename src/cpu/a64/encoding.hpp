@@ -27,7 +27,7 @@ constexpr Word fcvtn = 0x0e216800, fcvtl = 0x0e217800;
 // With no wide form.
 
 constexpr Word mul = 0x4ea09c00, mla = 0x4ea09400, smax = 0x4ea06400, smin = 0x4ea06c00, rev64 = 0x4ea00800,
-               uaddlp = 0x6ea02800, umull = 0x2ea0c000;
+               uaddlp = 0x6ea02800, umull = 0x2ea0c000, addp = 0x4ea0bc00, smull = 0x0e60c000, smull2 = 0x4e60c000;
 constexpr Word and_bits = 0x4e201c00, bic = 0x4e601c00, orr = 0x4ea01c00, eor = 0x6e201c00, mvn = 0x6e205800,
                bsl = 0x6e601c00, bit = 0x6ea01c00, bif = 0x6ee01c00, tbl = 0x4e000000, movi_zero = 0x6f00e400;
 constexpr Word sdot = 0x4e809400, usdot = 0x4e809c00, bfdot = 0x6e40fc00;

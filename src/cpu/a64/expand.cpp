@@ -15,7 +15,7 @@ constexpr Word width_of(DType type) { return lane_bytes(type) == 8 ? wide : 0; }
 
 class NeonExpander final : public Expander {
  public:
-  using Expander::Expander;
+  NeonExpander(Function& function, const Features& features) : Expander(function), features_(features) {}
 
  private:
   /// What a register was made from, so that its users can take that instead.
@@ -239,6 +239,21 @@ class NeonExpander final : public Expander {
     }
   }
 
+  void dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b) override {
+    if (a_type == s8 && b_type == u8) return dot(sum, b_type, b, a_type, a);
+    if (a_type == bf16 && features_.bf16) return copy(sum, multiply_add({bfdot, bfdot_lane, bfdot_lane}, a, b, sum));
+    if (a_type == s8 && features_.dot) return copy(sum, multiply_add({sdot, sdot_lane, sdot_lane}, a, b, sum));
+    if (a_type != b_type && features_.i8mm) return copy(sum, multiply_add({usdot, usdot_lane, sudot_lane}, a, b, sum));
+    if (a_type != s16) return Expander::dot(sum, a_type, a, b_type, b);
+    const Reg low = native(smull, a, b), products = native(addp, low, native(smull2, a, b));
+    function_.instructions.back().op = Op::fma;
+    copy(sum, native(add, sum, products));
+  }
+
+  Reg load_pairs(DType storage, Address address) override {
+    return native(storage == s8 ? sxtl(1) : uxtl(1), load_packed(address, vector_bytes / 2));
+  }
+
   Reg multiply_s64(Reg a, Reg b) {
     const Reg cross = native(shl(8, 32), native(uaddlp, native(mul, a, native(rev64, b))));
     const Reg low_a = native(xtn(4), a);
@@ -273,11 +288,12 @@ class NeonExpander final : public Expander {
   /// tbl picks bytes: those of lane i are i * byte_step + first_bytes.
   static constexpr uint64_t byte_step = 0x04040404, first_bytes = 0x03020100;
 
+  const Features features_;
   std::vector<Origin> origins_;
 };
 
 }  // namespace
 
-void expand(vir::Function& function) { NeonExpander(function).run(); }
+void expand(vir::Function& function, const Features& features) { NeonExpander(function, features).run(); }
 
 }  // namespace kiln::cpu::a64

@@ -18,6 +18,11 @@ enum class Form : uint8_t {
   store_lane,
 };
 
+/// The optional extensions.
+struct Features {
+  bool dot = false, i8mm = false, bf16 = false;
+};
+
 constexpr int vector_bytes = 16;
 constexpr int vector_registers = 32;
 /// All but x0, which points to the arguments, the linker's x16 and x17, the platform's x18, and x29 to x31.
@@ -29,7 +34,7 @@ std::optional<Access> access_of(const vir::Instruction& instruction);
 /// Before expansion: broadcasts of four adjacent words become one load and four shuffles. A multiply-add can take its
 /// factor from any lane, so there the shuffles cost nothing.
 void merge_broadcasts(vir::Function& function);
-void expand(vir::Function& function);
+void expand(vir::Function& function, const Features& features);
 /// After expansion: accesses that lie too far from their base share a nearer one, or take the distance from a register.
 /// The emitter can reach any address without this, but with more instructions.
 void share_bases(vir::Function& function);

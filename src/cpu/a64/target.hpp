@@ -1,3 +1,4 @@
+// Defined only on AArch64.
 #pragma once
 
 #include <string>
@@ -6,9 +7,8 @@
 
 namespace kiln::cpu::a64 {
 
-/// Any host can generate this code, so that tests can look at it. Every AArch64 CPU can run it.
+/// With whichever extensions the CPU has.
 const vir::Target* neon_target();
-/// Defined only on AArch64.
 std::string model_name();
 
 }  // namespace kiln::cpu::a64

@@ -409,6 +409,7 @@ HotLoop Allocation::hot_loop() const {
     if (!instruction) continue;
     current.multiply_adds += instruction->op == expr::Op::fma;
     arithmetic += instruction->code == Code::native && placed.args[1].kind != Place::none;
+    if (instruction->code == Code::matrix_dot) arithmetic += max_lanes * max_lanes;
     if (instruction->code == Code::end && instruction->result) {
       is_innermost = false;
       if (arithmetic > most_arithmetic) hottest = current;

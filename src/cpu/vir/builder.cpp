@@ -1,6 +1,7 @@
 #include "cpu/vir/builder.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "base/errors.hpp"
@@ -201,6 +202,28 @@ void Builder::advance(Reg variable, int64_t bytes) { advance(variable, scalar(by
 
 void Builder::advance(Reg variable, Reg bytes) {
   if (!function_.is_constant(bytes) || function_[bytes].bits != 0) update(variable, Op::add, variable, bytes);
+}
+
+void Builder::shape_matrices(const std::array<uint8_t, matrix_registers>& rows) {
+  append({.code = Code::shape_matrices, .immediate = std::bit_cast<int64_t>(rows)});
+}
+
+void Builder::clear_matrix(int matrix) { append({.code = Code::clear_matrix, .immediate = matrix}); }
+
+void Builder::load_matrix(int matrix, Address address, Reg stride) {
+  append({.code = Code::load_matrix, .args = {stride}, .address = address, .immediate = matrix});
+}
+
+void Builder::store_matrix(int matrix, Address address, Reg stride) {
+  append({.code = Code::store_matrix, .args = {stride}, .address = address, .immediate = matrix});
+}
+
+void Builder::matrix_dot(int sums, DType a_type, int a, DType b_type, int b) {
+  append({.code = Code::matrix_dot,
+          .op = Op::fma,
+          .type = b_type,
+          .source = a_type,
+          .immediate = sums | a << 8 | b << 16});
 }
 
 void Builder::begin_loop(Reg count) {

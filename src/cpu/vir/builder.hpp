@@ -87,6 +87,18 @@ class Builder {
   void advance(Reg variable, int64_t bytes);
   void advance(Reg variable, Reg bytes);
 
+  // Matrix registers, only where Dots::matrices. They are named by number, and last until the kernel returns.
+
+  /// Says how many rows each has, and clears them all. One with no rows may not be used.
+  void shape_matrices(const std::array<uint8_t, matrix_registers>& rows);
+  void clear_matrix(int matrix);
+  /// The address has no index. The stride is a scalar, in bytes.
+  void load_matrix(int matrix, Address address, Reg stride);
+  void store_matrix(int matrix, Address address, Reg stride);
+  /// For each row i of `sums` and each k, does a `dot` of lane k of a's row i, broadcast, with b's row k. It takes
+  /// bytes or bf16, and b has as many rows as a vector has lanes.
+  void matrix_dot(int sums, DType a_type, int a, DType b_type, int b);
+
   /// Runs the body `count` times, or not at all if that is 0 or less. The count is read once.
   template <class Body>
   void loop(Reg count, Body body) {

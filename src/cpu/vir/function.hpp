@@ -16,6 +16,9 @@ constexpr int max_vector_bytes = 64;
 constexpr int max_lanes = max_vector_bytes / 4;
 using VectorBytes = std::array<uint8_t, max_vector_bytes>;
 
+/// A matrix register has up to `max_lanes` rows, and each is a vector.
+constexpr int matrix_registers = 8;
+
 /// The bytes that one lane of a compute type takes.
 constexpr int lane_bytes(DType type) { return size_of(type) == 8 ? 8 : 4; }
 
@@ -73,6 +76,12 @@ enum class Code : uint8_t {
   load,   // After expansion: moves `bytes` bytes and clears the rest of the vector.
   store,  // After expansion: moves `bytes` bytes.
   store_streaming,
+  // Each byte of `immediate` names a matrix register, or here gives the rows of one.
+  shape_matrices,
+  clear_matrix,
+  load_matrix,  // The argument is the stride.
+  store_matrix,
+  matrix_dot,
 
   // Only before expansion.
   first_lane,
@@ -117,6 +126,7 @@ struct Instruction {
   int64_t immediate = 0;
 
   bool opens_block() const { return code == Code::loop || code == Code::branch; }
+  int byte_of_immediate(int index) const { return static_cast<uint8_t>(immediate >> 8 * index); }
   template <class Visit>
   [[gnu::always_inline]] void for_each_input(Visit visit) const {
     if (args[0]) visit(args[0]);

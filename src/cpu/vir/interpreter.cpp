@@ -101,6 +101,8 @@ class Interpreter {
 
   void perform(const Instruction& instruction) {
     if (instruction.code == Code::prefetch) return;
+    if (instruction.code >= Code::shape_matrices && instruction.code <= Code::matrix_dot)
+      return on_matrices(instruction);
     if (instruction.code == Code::row) {
       rows_[instruction.immediate] = locate(instruction.address);
       return;
@@ -111,15 +113,33 @@ class Interpreter {
     }
   }
 
-  /// For the sum of `type` that starts at byte `first`.
-  Bits dot(const Instruction& instruction, DType type, int first) const {
-    const auto [a, b, c] = instruction.args;
+  /// Adds the products of as many elements as fill one sum of `type`.
+  static void dot(const Instruction& instruction, DType type, uint8_t* sum, const uint8_t* a, const uint8_t* b) {
     const DType wide = expr::compute_type(type);
-    Bits sum = expr::load_element(type, &registers_[c.id][first]);
-    for (int at = first; at < first + size_of(type); at += size_of(instruction.type))
-      sum = expr::evaluate({expr::Op::fma, wide}, wide, expr::load_element(instruction.source, &registers_[a.id][at]),
-                           expr::load_element(instruction.type, &registers_[b.id][at]), sum);
-    return sum;
+    Bits bits = expr::load_element(type, sum);
+    for (int at = 0; at < size_of(type); at += size_of(instruction.type))
+      bits = expr::evaluate({expr::Op::fma, wide}, wide, expr::load_element(instruction.source, a + at),
+                            expr::load_element(instruction.type, b + at), bits);
+    expr::store_element(type, sum, bits);
+  }
+
+  void on_matrices(const Instruction& instruction) {
+    if (instruction.code == Code::shape_matrices) {
+      for (int i = 0; i < matrix_registers; ++i) matrices_[i].assign(instruction.byte_of_immediate(i), {});
+      return;
+    }
+    const auto matrix = [&](int i) -> auto& { return matrices_[instruction.byte_of_immediate(i)]; };
+    const int bytes = function_.vector_bytes;
+    for (int64_t i = 0; i < std::ssize(matrix(0)); ++i) {
+      VectorBytes& row = matrix(0)[i];
+      void* memory = reinterpret_cast<void*>(locate(instruction.address) + i * scalar(instruction.args[0]));
+      if (instruction.code == Code::clear_matrix) row = {};
+      if (instruction.code == Code::load_matrix) std::memcpy(row.data(), memory, bytes);
+      if (instruction.code == Code::store_matrix) std::memcpy(memory, row.data(), bytes);
+      for (int k = 0; k < bytes && instruction.code == Code::matrix_dot; k += 4)
+        for (int at = 0; at < bytes; at += 4)
+          dot(instruction, expr::compute_type(instruction.type), &row[at], &matrix(1)[i][k], &matrix(2)[k / 4][at]);
+    }
   }
 
   VectorBytes compute(const Instruction& instruction) const {
@@ -148,8 +168,9 @@ class Interpreter {
       case Code::dot:
       case Code::short_dot: {
         const DType sums = instruction.code == Code::dot ? expr::compute_type(type) : s16;
+        result = registers_[c.id];
         for (int at = 0; at < function_.vector_bytes; at += size_of(sums))
-          expr::store_element(sums, &result[at], dot(instruction, sums, at));
+          dot(instruction, sums, &result[at], &registers_[a.id][at], &registers_[b.id][at]);
         return result;
       }
       case Code::load_pairs:
@@ -173,6 +194,7 @@ class Interpreter {
   std::vector<VectorBytes> registers_;
   std::vector<Line> locals_;
   std::array<uintptr_t, max_lanes> rows_ = {};
+  std::array<std::vector<VectorBytes>, matrix_registers> matrices_;
 };
 
 }  // namespace

@@ -7,11 +7,13 @@ namespace kiln::cpu::vir {
 namespace {
 
 std::string_view name_of(Code code) {
-  constexpr std::string_view names[] = {"copy",       "scalar", "load_scalar", "prefetch",     "loop",
-                                        "when",       "end",    "load",        "store",        "store_streaming",
-                                        "first_lane", "splat",  "broadcast",   "load_strided", "store_strided",
-                                        "gather",     "row",    "column",      "op",           "shuffle",
-                                        "permute",    "dot",    "short_dot",   "load_pairs",   "native"};
+  constexpr std::string_view names[] = {
+      "copy",           "scalar",       "load_scalar", "prefetch",     "loop",
+      "when",           "end",          "load",        "store",        "store_streaming",
+      "shape_matrices", "clear_matrix", "load_matrix", "store_matrix", "matrix_dot",
+      "first_lane",     "splat",        "broadcast",   "load_strided", "store_strided",
+      "gather",         "row",          "column",      "op",           "shuffle",
+      "permute",        "dot",          "short_dot",   "load_pairs",   "native"};
   static_assert(std::size(names) == static_cast<size_t>(Code::native) + 1);
   return names[static_cast<int>(code)];
 }

@@ -30,6 +30,7 @@ struct MachineCode {
 struct Dots {
   bool u8_s8 = false, s8_s8 = false, s16 = false, bf16 = false;
   bool short_sums = false;  ///< Whether there is Builder::short_dot. It takes two instructions.
+  bool matrices = false;    ///< Whether there are matrix registers.
 };
 
 struct Target {

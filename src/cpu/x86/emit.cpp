@@ -84,6 +84,7 @@ class Emitter : Xbyak::CodeGenerator {
       link_constant();
     }
     if (needs_fence_) sfence();
+    if (uses_tiles_) tilerelease();
     for (int i = 0; i < saved_vectors; ++i) load(preserved(i), memory(saved(i)), 16);
     if (frame) mov(rsp, ptr[rsp + frame]);
     for (size_t i = pushed.size(); i-- > 0;) pop(pushed[i]);
@@ -189,9 +190,46 @@ class Emitter : Xbyak::CodeGenerator {
       case Code::store_streaming:
         needs_fence_ = true;
         return is_sse_ ? movntps(memory(placed.address), low(a)) : vmovntps(memory(placed.address), whole(a));
+      case Code::shape_matrices: return configure_tiles(instruction);
+      case Code::clear_matrix: return tilezero(tile(instruction, 0));
+      case Code::load_matrix: return tileloadd(tile(instruction, 0), rows_at(placed.address, a));
+      case Code::store_matrix: return tilestored(rows_at(placed.address, a), tile(instruction, 0));
+      case Code::matrix_dot: return multiply_tiles(instruction);
       case Code::end: return close_block(a);
       default: return open_block(instruction, a);
     }
+  }
+
+  static Xbyak::Tmm tile(const Instruction& instruction, int index) {
+    return Xbyak::Tmm(instruction.byte_of_immediate(index));
+  }
+
+  Xbyak::Address rows_at(Place address, Place stride) {
+    address.index = stride.number;
+    return memory(address);
+  }
+
+  /// Each kernel does this itself and undoes it, so it may run on any thread, between other users of the tiles.
+  void configure_tiles(const Instruction& instruction) {
+    std::array<uint8_t, 64> configuration = {1};  // The palette, then at 16 the bytes of a row, and at 48 the rows.
+    for (int i = 0; i < vir::matrix_registers; ++i) {
+      configuration[48 + i] = static_cast<uint8_t>(instruction.byte_of_immediate(i));
+      configuration[16 + 2 * i] = configuration[48 + i] ? vir::max_vector_bytes : 0;
+    }
+    Xbyak::Label data, code;
+    jmp(code);
+    L(data);
+    db(configuration.data(), configuration.size());
+    L(code);
+    ldtilecfg(ptr[rip + data]);
+    uses_tiles_ = true;
+  }
+
+  void multiply_tiles(const Instruction& instruction) {
+    const Xbyak::Tmm sums = tile(instruction, 0), a = tile(instruction, 1), b = tile(instruction, 2);
+    if (instruction.type == bf16) return tdpbf16ps(sums, a, b);
+    if (instruction.source == s8) return instruction.type == s8 ? tdpbssd(sums, a, b) : tdpbsud(sums, a, b);
+    return instruction.type == s8 ? tdpbusd(sums, a, b) : tdpbuud(sums, a, b);
   }
 
   void open_block(const Instruction& instruction, Place count) {
@@ -459,7 +497,7 @@ class Emitter : Xbyak::CodeGenerator {
   std::vector<int> pool_indices_;  // By virtual register.
   std::vector<Link> links_;
   int pending_constant_ = -1;
-  bool needs_fence_ = false;
+  bool needs_fence_ = false, uses_tiles_ = false;
   std::array<Reg64, scalar_registers> scalars_;
   Xbyak::Address kept_ = ptr[rax];
 };

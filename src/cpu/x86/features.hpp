@@ -14,7 +14,7 @@ struct Features {
   };
 
   Level level = sse41;
-  bool vnni = false, bf16 = false;
+  bool vnni = false, bf16 = false, amx = false;
   bool windows = false;  ///< The calling convention; otherwise it is System V's.
 
   constexpr int vector_bytes() const { return level == avx512 ? 64 : level == sse41 ? 16 : 32; }

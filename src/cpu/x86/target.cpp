@@ -3,6 +3,8 @@
 #if defined(__x86_64__)
 
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <utility>
 
@@ -30,8 +32,15 @@ unsigned saved_state() {
   return low;
 }
 
+/// Linux enlarges a process's signal frames for the tiles only on request, and refuses if a signal stack is too small.
+bool may_use_tiles() {
+  constexpr int request_permission = 0x1023, tile_data = 18;
+  return syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+}
+
 bool is_usable(const Features& wanted) {
-  constexpr unsigned ymm_state = 0b110, zmm_state = 0b1110'0000;
+  constexpr unsigned ymm_state = 0b110, zmm_state = 0b1110'0000, tile_state = 0b11 << 17;
+  constexpr unsigned amx_bf16 = 1 << 22, amx_tile = 1 << 24, amx_int8 = 1 << 25;
   // Each of these takes microseconds in a virtual machine.
   static const unsigned basic = cpuid(1)[ecx], state = saved_state();
   static const std::array<unsigned, 4> extended = cpuid(7);
@@ -43,7 +52,9 @@ bool is_usable(const Features& wanted) {
   for (int level = 0; level <= wanted.level; ++level)
     if (!has_level[level]) return false;
   const bool has_vnni = wanted.level == Features::avx512 ? extended[ecx] & bit_AVX512VNNI : later & bit_AVXVNNI;
-  return (!wanted.vnni || has_vnni) && (!wanted.bf16 || (later & bit_AVX512BF16));
+  const bool has_amx = has_all(extended[edx], amx_bf16 | amx_tile | amx_int8) && has_all(state, tile_state);
+  return (!wanted.vnni || has_vnni) && (!wanted.bf16 || (later & bit_AVX512BF16)) &&
+         (!wanted.amx || (has_amx && may_use_tiles()));
 }
 
 struct Level {
@@ -56,7 +67,8 @@ constexpr Level levels[] = {{"sse41", {Features::sse41}},
                             {"avx2_vnni", {Features::avx2, true}},
                             {"avx512", {Features::avx512}},
                             {"avx512_vnni", {Features::avx512, true}},
-                            {"avx512_bf16", {Features::avx512, true, true}}};
+                            {"avx512_bf16", {Features::avx512, true, true}},
+                            {"amx", {Features::avx512, true, true, true}}};
 
 template <size_t index>
 constexpr vir::Target target_of() {
@@ -64,7 +76,11 @@ constexpr vir::Target target_of() {
   return {.vector_bytes = features.vector_bytes(),
           .vector_registers = features.vector_registers(),
           .compile = [](vir::Function function) { return compile(std::move(function), levels[index].features); },
-          .dots = {.u8_s8 = features.vnni, .s16 = features.vnni, .bf16 = features.bf16, .short_sums = true},
+          .dots = {.u8_s8 = features.vnni,
+                   .s16 = features.vnni,
+                   .bf16 = features.bf16,
+                   .short_sums = true,
+                   .matrices = features.amx},
           .fuses_multiply_add = features.level >= Features::avx2};
 }
 
