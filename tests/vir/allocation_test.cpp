@@ -89,7 +89,7 @@ TEST_F(Allocation, LoadsFoldAndDeadCodeGoes) {
 TEST_F(Allocation, TransposeTakesOneStepForEachDoubling) {
   b.loop(b.argument(2), [&] {
     std::vector<Address> rows(lanes);
-    for (int i = 0; i < lanes; ++i) rows[i] = {b.argument(0), int64_t{1000} * i};
+    for (int i = 0; i < lanes; ++i) rows[i] = {b.argument(0), int64_t{1024} * i};
     for (Reg column : b.load_transposed(f32, rows, lanes)) b.store(f32, {b.argument(1)}, column, lanes);
   });
   // For each vector: a load, the shuffles and a store.

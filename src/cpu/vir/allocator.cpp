@@ -236,6 +236,9 @@ class Allocator {
     placed.result = result;
     placed.args = {a, b, c};
     placed.address = address;
+    for (int k : {0, 1})
+      if (point.operands[k] && liveness_[point.operands[k]].end == position_ && placed.args[k].is_reg())
+        placed.expiring = placed.args[k];
   }
 
   /// Gives the result a register that holds the tied argument, and no other that is still needed.

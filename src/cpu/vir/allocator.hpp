@@ -40,6 +40,7 @@ struct Placed {
   std::array<Place, 3> args;
   Place address;
   bool mask = false;  ///< Whether a copy is of one.
+  Place expiring;     ///< The register of one of the first two arguments, if nothing reads it afterwards.
 };
 
 struct Allocation {

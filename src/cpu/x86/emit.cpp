@@ -356,13 +356,14 @@ class Emitter : Xbyak::CodeGenerator {
     return b;
   }
 
-  void multiply_then_add(bool wide, Place to, Place a, Place b, Place c) {
-    if (!a.is_reg()) std::swap(a, b);
+  void multiply_then_add(bool wide, Place to, Place a, Place b, Place c, Place expiring) {
+    const Place product = expiring.is_reg() && expiring != c ? expiring : spare;
+    if (!a.is_reg() || b == product) std::swap(a, b);
     encode_native({.opcode = static_cast<uint8_t>(wide ? Opcode::mulpd : Opcode::mulps)},
-                  {.result = spare, .args = {a, b}});
+                  {.result = product, .args = {a, b}});
     link_constant();
     const Instruction addition = {.opcode = static_cast<uint8_t>(wide ? Opcode::addpd : Opcode::addps)};
-    encode_native(addition, {.result = to, .args = {c == to ? c : spare, c == to ? spare : c}});
+    encode_native(addition, {.result = to, .args = {c == to ? c : product, c == to ? product : c}});
   }
 
   void encode_native(const Instruction& instruction, const Placed& placed) {
@@ -431,7 +432,7 @@ class Emitter : Xbyak::CodeGenerator {
       case Opcode::fma_f32:
       case Opcode::fma_f64: {
         const bool wide = opcode == Opcode::fma_f64;
-        if (features_.level < Features::avx2) return multiply_then_add(wide, to, a, b, c);
+        if (features_.level < Features::avx2) return multiply_then_add(wide, to, a, b, c, placed.expiring);
         if (c == to ? !a.is_reg() : a != to) std::swap(a, b);
         if (c == to) return wide ? vfmadd231pd(reg(to), reg(a), operand(b)) : vfmadd231ps(reg(to), reg(a), operand(b));
         if (b.is_reg())
