@@ -1,5 +1,7 @@
 #include "cpu/kernels/window.hpp"
 
+#include <numeric>
+
 #include "base/errors.hpp"
 #include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/window_kernel.hpp"
@@ -45,9 +47,11 @@ class WindowRoutine final : public TaskRoutine {
                   {in_bytes(source_.strides, f32), replaced(Dims::filled(extents_.size(), 0), 2U, float_bytes)});
     for (int axis = 0; axis <= last_; ++axis) steps_[Spec::source][axis + 2] *= geometry_.strides[axis];
 
+    choose_band();
     choose_segments();
     choose_prefetch();
-    spec_.epilogue.bypasses_cache = step.may_bypass_cache && spec_.channel_lanes && spec_.block_vectors % 2 == 0 &&
+    spec_.epilogue.bypasses_cache = step.may_bypass_cache && spec_.channel_lanes &&
+                                    spec_.block_vectors * machine().vector_bytes % cache_line == 0 &&
                                     step.outputs[0].strides[1] == 1 && spec_.channels * float_bytes % cache_line == 0;
     kernel_ = window_kernel(spec_);
     choose_tasks(threads);
@@ -79,6 +83,7 @@ class WindowRoutine final : public TaskRoutine {
         index.insert(1, channel);
         index.push_back(blocks.first * block_outputs_);
         run = std::min(lines.end - line, like_lines(line_axis, index[line_axis]));
+        if (spec_.channel_lanes) run = ceil_div(run, ceil_div(run, band_ * line_spacing_));
         for (int64_t phase = 0; phase < std::min(run, line_spacing_); ++phase, ++index[line_axis]) {
           arguments[Spec::first_outer_count + 1] = ceil_div(run - phase, line_spacing_);
           for (size_t i = 0; i < steps_.size(); ++i)
@@ -141,26 +146,55 @@ class WindowRoutine final : public TaskRoutine {
     }
   }
 
+  /// How many outputs a block may have if its lines are to stay in the first cache, of which pixels that are a round
+  /// number of bytes apart can use only a part.
+  int64_t cached_pixels() const {
+    constexpr int64_t way_bytes = 4096;
+    const int64_t lines =
+        machine().l1_bytes / std::max(std::gcd(spec_.pixel_stride * float_bytes, way_bytes), cache_line);
+    const int64_t pixels =
+        lines / 2 / (geometry_.kernel[last_ - 1] + 1) - (geometry_.kernel[last_] - 1) * spec_.dilation;
+    return std::max<int64_t>(pixels / spec_.stride, 4);
+  }
+
+  /// With few taps to reuse each load, memory sets the pace, and it is quicker in longer runs of channels.
+  int64_t run_bytes(int64_t reuse) const {
+    if (reuse <= 2) return 4 * cache_line / reuse;
+    if (reuse <= 4) return last_ > 0 || touched_bytes() <= 2 * machine().l2_bytes ? cache_line : 2 * cache_line;
+    // Pixels that share a few sets of the cache are evicted before the other half of their lines is read.
+    const bool collides = last_ > 0 && spec_.group == 1 && spec_.pixel_stride % 128 == 0;
+    return is_streamed() || collides ? cache_line : 1;
+  }
+
+  int64_t line_bytes() const { return source_.shape.back() * spec_.channels * float_bytes; }
+
+  /// Where a band's lines are prefetched, two bands share the second cache.
+  void choose_band() {
+    if (last_ == 0 || !spec_.channel_lanes || geometry_.kernel[last_ - 1] <= geometry_.strides[last_ - 1]) return;
+    const int64_t lines = machine().l2_bytes / 4 / (line_bytes() * geometry_.strides[last_ - 1]);
+    band_ = std::clamp<int64_t>(lines, is_streamed() ? 2 : 4, is_streamed() ? 8 : 16);
+  }
+
   void choose_segments() {
     const int64_t width = extents_.back(), size = source_.shape.back(), registers = machine().vector_registers;
     const int64_t taps = geometry_.kernel[last_] > most_unrolled_taps ? 1 : geometry_.kernel[last_];
     const int64_t pixels_a_vector = spec_.channel_lanes ? 1 : machine().lanes(),
                   vectors = ceil_div(width, pixels_a_vector);
-    // With few taps to reuse each load, memory sets the pace, and it is quicker in longer runs of channels.
     const int64_t reuse = ceil_div(taps, spec_.stride) * std::max(spec_.group, 1);
-    const bool is_cached = touched_bytes() <= 2 * machine().l2_bytes;
-    // Pixels that share a few sets of the cache are evicted before the other half of their lines is read.
-    const bool collides = last_ > 0 && spec_.group == 1 && spec_.pixel_stride % 128 == 0;
-    const int64_t wanted_vectors = reuse > 4 ? 1 + (is_streamed() || collides) : is_cached || taps > 4 ? 2 : 4;
-    if (spec_.channel_lanes)
-      spec_.block_vectors = static_cast<int>(std::min(wanted_vectors, ceil_div(spec_.channels, machine().lanes())));
+    // Where each load is reused often, a miss matters little.
+    const int64_t most_pixels = spec_.channel_lanes && last_ > 0 && reuse <= 4 ? cached_pixels() : registers;
+    if (spec_.channel_lanes) {
+      // A block that has to be short is wide instead.
+      const int64_t fitting = reuse > 4 ? 1 : std::min<int64_t>(registers * 3 / 4 / std::min(most_pixels, width), 8);
+      const int64_t least = std::min<int64_t>(ceil_div(run_bytes(reuse), machine().vector_bytes), 4);
+      spec_.block_vectors =
+          static_cast<int>(std::min(std::max(fitting, least), ceil_div(spec_.channels, machine().lanes())));
+    }
     const int64_t room = spec_.block_vectors > 1              ? registers
                          : spec_.channel_lanes && spec_.group ? registers - 1 - std::min(taps, registers / 2 - 1)
                                                               : registers / 2;
-    block_outputs_ =
-        ceil_div(vectors,
-                 ceil_div(vectors, std::max<int64_t>(std::min(room, registers * 3 / 4) / spec_.block_vectors, 1))) *
-        pixels_a_vector;
+    const int64_t most = std::clamp<int64_t>(std::min(room, registers * 3 / 4) / spec_.block_vectors, 1, most_pixels);
+    block_outputs_ = ceil_div(vectors, ceil_div(vectors, most)) * pixels_a_vector;
     blocks_ = ceil_div(width, block_outputs_);
     Spec::Segment segment;
     for (int64_t first = 0; first < width; first += block_outputs_) {
@@ -181,7 +215,7 @@ class WindowRoutine final : public TaskRoutine {
     }
   }
 
-  /// An image asks for the lines that the next line of outputs adds. A single line asks for the next block's pixels.
+  /// An image asks for the lines that the next band of outputs adds. A single line asks for the next block's pixels.
   void choose_prefetch() {
     const int64_t line_stride = last_ > 0 ? geometry_.strides[last_ - 1] : 1;
     if (!spec_.channel_lanes || spec_.pixel_stride != spec_.channels || spec_.stride > geometry_.kernel[last_] ||
@@ -189,13 +223,15 @@ class WindowRoutine final : public TaskRoutine {
       return;
     // Where loads set the pace, asking twice costs more than it gains unless the lines come from memory.
     const bool has_time = element_count(geometry_.kernel) * spec_.group >= 15;
-    if (!is_streamed() && !(has_time && touched_bytes() > 2 * machine().l2_bytes)) return;
+    if (!is_streamed() && !(has_time && touched_bytes() > 4 * machine().l2_bytes)) return;
     spec_.prefetched_pixels = spec_.stride * line_stride;
+    for (int64_t axis : looped_axes_) spec_.turns *= geometry_.kernel[axis];
     for (int axis = 0; axis <= last_; ++axis) {
       const int64_t reach = (geometry_.kernel[axis] - 1) * geometry_.dilations[axis];
-      const int64_t pixels = last_ == 0      ? reach + block_outputs_ * spec_.stride
-                             : axis == last_ ? geometry_.pad_before[axis]
-                                             : reach + (axis == last_ - 1 ? line_spacing_ : 0);
+      const int64_t pixels =
+          last_ == 0      ? reach + block_outputs_ * spec_.stride
+          : axis == last_ ? geometry_.pad_before[axis]
+                          : reach + (axis == last_ - 1 ? line_spacing_ + (band_ - 1) * line_spacing_ * line_stride : 0);
       lookahead_ += pixels * source_.strides[axis + 2] * float_bytes;
     }
   }
@@ -210,8 +246,7 @@ class WindowRoutine final : public TaskRoutine {
     line_parts_ = std::clamp(ceil_div(wanted, channel_parts_), line_parts_, lines);
     // Wide lines are cut, so that those under the window stay in the second cache until their last use.
     const bool slides_down = spec_.channel_lanes && last_ > 0 && geometry_.strides[last_ - 1] == 1;
-    const int64_t window_bytes =
-        slides_down ? (geometry_.kernel[last_ - 1] + 2) * source_.shape.back() * spec_.channels * float_bytes : 0;
+    const int64_t window_bytes = slides_down ? (geometry_.kernel[last_ - 1] + 2 * band_) * line_bytes() : 0;
     const int64_t strips =
         std::min(ceil_div(window_bytes, machine().l2_bytes / 2), extents_.back() / (3 * geometry_.kernel[last_]));
     block_parts_ = std::min(blocks_, std::max(strips, ceil_div(wanted, line_parts_ * channel_parts_)));
@@ -231,6 +266,8 @@ class WindowRoutine final : public TaskRoutine {
   std::vector<Dims> steps_;
   std::vector<int64_t> repeats_;  ///< The blocks in each segment.
   int64_t line_spacing_ = 1;      ///< Lines a dilation apart read the same lines, so they are done one after another.
+  int64_t band_ =
+      1;  ///< How many lines a block of channels goes down, while those that they share are in the first cache.
   int64_t lookahead_ = 0, block_outputs_ = 0, blocks_ = 0;
   int64_t line_parts_ = 1, channel_parts_ = 1, block_parts_ = 1;
 };

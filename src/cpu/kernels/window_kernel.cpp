@@ -1,5 +1,6 @@
 #include "cpu/kernels/window_kernel.hpp"
 
+#include <deque>
 #include <map>
 #include <numeric>
 
@@ -41,7 +42,7 @@ class Generator {
   const Stream& stream(size_t operand) const { return spec_.epilogue.streams[operand - Spec::first_stream]; }
 
   void outer_loop(int level, const Pointers& start) {
-    if (level == Spec::outer_loops) return line(start);
+    if (level == Spec::outer_loops || spec_.channel_lanes) return line(start);
     walk(
         b_.argument(Spec::first_outer_count + level), start,
         [&](size_t i) { return b_.argument(spec_.outer_step(i, level)); },
@@ -75,14 +76,30 @@ class Generator {
                                 ? b_.variable(b_.offset(pointers.back(), std::max(segment.outputs * output.row_bytes(),
                                                                                   least_output_lookahead)))
                                 : Reg{};
-    const auto prefetch = [&](Reg pointer, int64_t bytes) {
-      for (int64_t offset = 0; pointer && offset < bytes; offset += cache_line) b_.prefetch({pointer, offset}, 2);
-      if (pointer) b_.advance(pointer, bytes);
-    };
     const auto visit = [&](const Pointers& at, int channels) {
-      prefetch(ahead_, segment.outputs * spec_.prefetched_pixels * channels * float_bytes);
-      prefetch(next_output, segment.outputs * channels * size_of(output.dtype));
-      block(segment, at, channels);
+      // Two more pointers, which may be missing, go down the lines with the source's and the output's.
+      const int64_t fetched[] = {segment.outputs * spec_.prefetched_pixels * channels * float_bytes,
+                                 segment.outputs * channels * size_of(output.dtype)};
+      const size_t count = at.size();
+      Pointers all = at;
+      all.insert(all.end(), {ahead_, next_output});
+      const auto line_step = [&](size_t i) {
+        return all[i] && i != Spec::weights ? b_.argument(spec_.outer_step(i < count    ? i
+                                                                           : i == count ? size_t{Spec::source}
+                                                                                        : count - 1,
+                                                                           1))
+                                            : Reg{};
+      };
+      const auto one_line = [&](const Pointers& line) {
+        fetches_.clear();
+        for (size_t i : {0, 1})
+          if (line[count + i])
+            fetches_.emplace_back(b_.variable(line[count + i]), ceil_div(fetched[i], spec_.turns * cache_line));
+        block(segment, {line.begin(), line.end() - 2}, channels);
+      };
+      walk(b_.argument(Spec::first_outer_count + 1), all, line_step, one_line);
+      for (size_t i : {0, 1})
+        if (all[count + i]) b_.advance(all[count + i], fetched[i]);
     };
     if (spec_.channels >= width)
       pointers = walk(b_.scalar(spec_.channels / width), pointers, step, [&](const Pointers& at) { visit(at, width); });
@@ -101,9 +118,17 @@ class Generator {
       }
     const auto take_taps = [&](const Pointers& at) {
       if (!spec_.channel_lanes) return taps_over_pixels(segment, slots, at);
+      for (const auto& [pointer, lines] : fetches_)
+        for (int64_t line = 0; line < lines; ++line) unfetched_.push_front({pointer, line * cache_line});
+      int64_t takes = 0;
+      for (const Range& outputs : segment.inside)
+        takes += outputs.size() * ceil_div(channels, lanes_) * std::max(spec_.group, 1);
+      fetches_a_take_ = static_cast<double>(unfetched_.size()) / static_cast<double>(std::max<int64_t>(takes, 1));
       for (int member = 0; member < std::max(spec_.group, 1); ++member)
         for (size_t first = 0; first < slots.size(); first += segment.outputs)
           taps_over_channels(segment, std::span(slots).subspan(first, segment.outputs), at, member);
+      fetch(static_cast<double>(unfetched_.size()));
+      for (const auto& [pointer, lines] : fetches_) b_.advance(pointer, lines * cache_line);
     };
     const Pointers start = {pointers[Spec::source], pointers[Spec::weights]};
     if (spec_.long_sums)
@@ -157,7 +182,14 @@ class Generator {
   Address weights_at(const Pointers& at, int64_t tap, int member) const {
     return {at[Spec::weights], (tap * spec_.group + member) * spec_.weights_pitch * float_bytes};
   }
+  /// Prefetches go out evenly among the arithmetic: the hardware drops those of a burst.
+  void fetch(double lines) {
+    for (owed_ += lines; owed_ >= 1 && !unfetched_.empty(); --owed_, unfetched_.pop_back())
+      b_.prefetch(unfetched_.back(), 2);
+    if (unfetched_.empty()) owed_ = 0;
+  }
   void take(Reg state, Reg x, Reg weight) {
+    fetch(fetches_a_take_);
     if (weight)
       b_.update(state, Op::fma, weight, x, state);
     else
@@ -232,6 +264,9 @@ class Generator {
   const int lanes_;
   const Accumulator accumulator_;
   Reg ahead_;
+  std::vector<std::pair<Reg, int64_t>> fetches_;  ///< The lines to fetch in each turn of the block's loops over taps.
+  std::deque<Address> unfetched_;
+  double fetches_a_take_ = 0, owed_ = 0;
 };
 
 }  // namespace
@@ -240,7 +275,7 @@ KernelPointer window_kernel(const Spec& spec) {
   Key key;
   key << spec.channel_lanes << static_cast<int>(spec.reducer) << spec.group << spec.channels << spec.weights_pitch
       << spec.block_vectors << spec.stride << spec.dilation << spec.pixel_stride << spec.tap_loops << spec.long_sums
-      << spec.prefetched_pixels << spec.epilogue << std::ssize(spec.segments);
+      << spec.prefetched_pixels << spec.turns << spec.epilogue << std::ssize(spec.segments);
   for (const Spec::Segment& segment : spec.segments) {
     key << segment.outputs;
     for (const Range& range : segment.inside) key << range.first << range.end;

@@ -34,10 +34,13 @@ struct WindowKernelSpec {
   /// there, which the hardware can't foresee, so it asks for later pixels, and the next block's outputs, in memory's
   /// order.
   int64_t prefetched_pixels = 0;
+  int64_t turns = 1;  ///< Of the loops over taps, away from the edges. They share the prefetches.
   std::vector<Segment> segments;
   Epilogue epilogue;  ///< Its rows are the line's pixels, where lanes are channels.
 
-  // Two outer loops move every address. The addresses are the source's, the weights' and then the streams'.
+  // Two outer loops move every address: over channels, and down lines. Where lanes are channels there is only the
+  // second, and it lies inside each block, so that lines share their loads in the first cache. The addresses are the
+  // source's, the weights' and then the streams'.
   static constexpr int outer_loops = 2, most_tap_loops = 3;
   enum Argument {
     lookahead,
