@@ -9,6 +9,7 @@
 #include "cpu/kernels/split.hpp"
 #include "cpu/kernels/window.hpp"
 #include "cpu/kernels/winograd.hpp"
+#include "cpu/staging.hpp"
 #include "expr/scalar.hpp"
 #include "graph/plan.hpp"
 #include "ops/sources.hpp"
@@ -35,7 +36,7 @@ void reorder(ops::Schedule& schedule, Source& source, const Dims& order) {
     if (source.strides[axis] == 0 && axis != order.back()) field.slice(axis, 0, 1);
   schedule.store(field, order);
   field.broadcast(source.shape);
-  source = {field.operands[0], source.shape};
+  source = {field.operands[0], source.shape, false, source.zero_point};
 }
 
 /// Replaces a window's source by a copy that holds its padding.
@@ -52,16 +53,20 @@ void pad_source(ops::Schedule& schedule, Step& step, ops::Geometry& geometry, do
     before[axis + 2] = std::clamp<int64_t>(-first, 0, end - first);
     geometry.pad_before[axis] = 0;
   }
-  const Dims order = is_window(step) && has_channel_lanes(step) ? channels_last_order(shape.size())
-                                                                : memory_order(source.shape, source.strides);
-  source = {schedule.temporary(f32, shape, order), shape};
-  pad_into(schedule, field, source, shape, before,
-           [&](const Dims&, const Dims& extents) { return Field::constant(f32, extents, expr::bits_of(f32, fill)); });
+  const Dims order = (is_window(step) ? has_channel_lanes(step) : size_of(source.dtype) < float_bytes)
+                         ? channels_last_order(shape.size())
+                         : memory_order(source.shape, source.strides);
+  source = {schedule.temporary(source.dtype, shape, order), shape, false, source.zero_point};
+  pad_into(schedule, field, source, shape, before, [&](const Dims&, const Dims& extents) {
+    return Field::constant(source.dtype, extents, expr::bits_of(expr::compute_type(source.dtype), fill));
+  });
 }
 
-void pack_each_run(ops::Schedule& schedule, Step& step) {
-  step.sources[1] = pack_weights(schedule, step, step.sources[1],
-                                 schedule.temporary(f32, {packed_elements(step, step.sources[1])}, {0}));
+/// Packs the weights on each run, unless they are packed already, and gives the first source the form that suits them.
+void use_packed_weights(ops::Schedule& schedule, Step& step) {
+  if (!step.sources[1].packed)
+    step.sources[1] = pack_weights(schedule, step, schedule.temporary(u8, {packed_bytes(step)}, {0}));
+  if (!is_window(step)) stage_rows(schedule, step, Arithmetic::for_packed(step));
 }
 
 /// Rewrites a product with one B for its whole batch as (B' A')', if all its rows can be seen as one axis.
@@ -78,7 +83,7 @@ void swap_operands(Step& step) {
   };
   Step swapped = step;
   swapped.extents = {columns, rows};
-  swapped.sources = {{{b.buffer, f32, b.offset, {b.strides[last], b.strides[last - 1]}}, {columns, depth}},
+  swapped.sources = {{{b.buffer, b.dtype, b.offset, {b.strides[last], b.strides[last - 1]}}, {columns, depth}},
                      {turned(a, a.shape), {depth, rows}}};
   for (auto* operands : {&swapped.inputs, &swapped.outputs})
     for (Access& operand : *operands) operand = turned(operand, step.extents);
@@ -88,37 +93,49 @@ void swap_operands(Step& step) {
 void legalize_matmul(ops::Schedule& schedule, Step& step) {
   const auto last = [&] { return step.extents.size() - 1; };
   const auto spans_first_cache = [&](const Source& source, int axis) {
-    return source.shape[axis] * std::abs(source.strides[axis]) * float_bytes > machine().l1_bytes;
+    return source.shape[axis] * std::abs(source.strides[axis]) * size_of(source.dtype) > machine().l1_bytes;
   };
   int64_t rows = step.extents[last() - 1];  // That each B serves.
   for (int axis = 0; axis < last() - 1; ++axis) rows *= step.sources[1].strides[axis] == 0 ? step.extents[axis] : 1;
   // A large B whose depth is contiguous can be read where it lies, as the operand that is broadcast.
-  if (const Source& b = step.sources[1]; !b.packed && rows <= few_rows && !is_contiguous(b, last()) &&
-                                         is_contiguous(b, last() - 1) && rows < b.shape[last()] &&
-                                         rows * b.shape[last()] == element_count(step.extents))
+  if (const Source& b = step.sources[1];
+      !b.packed && size_of(b.dtype) >= float_bytes && b.dtype == step.sources[0].dtype && rows <= few_rows &&
+      !is_contiguous(b, last()) && is_contiguous(b, last() - 1) && rows < b.shape[last()] &&
+      rows * b.shape[last()] == element_count(step.extents))
     swap_operands(step);
 
-  Source &a = step.sources[0], &b = step.sources[1];
-  if (!is_contiguous(a, last()) && spans_first_cache(a, last())) reorder(schedule, a, identity_order(last() + 1));
-  if (!b.packed && (!is_contiguous(b, last()) ||
-                    ((rows > few_rows || a.shape[last()] > most_unpacked_depth) && spans_first_cache(b, last() - 1))))
-    pack_each_run(schedule, step);
+  const Source& b = step.sources[1];
+  // Dot products need packed weights, and repay the packing after fewer rows.
+  const int terms = Arithmetic::for_packed(step).word_terms();
+  if (b.packed || step.as<ops::Matmul>()->coding || !is_contiguous(b, last()) ||
+      (terms > 1 && rows * terms > few_rows) ||
+      ((rows > few_rows || b.shape[last() - 1] > most_unpacked_depth) && spans_first_cache(b, last() - 1)))
+    use_packed_weights(schedule, step);
+  else
+    convert_source(schedule, step.sources[0], step.sum_type());
+  if (Source& a = step.sources[0]; !is_contiguous(a, last()) && spans_first_cache(a, last()))
+    reorder(schedule, a, identity_order(last() + 1));
 }
 
 void legalize_window(ops::Schedule& schedule, Step& step) {
   const auto* pooling = step.as<ops::Pooling>();
+  const Source& x = step.sources[0];
   ops::Geometry& geometry = *step.geometry();
   if (has_channel_lanes(step) && !is_contiguous(step.sources[0], 1))
     reorder(schedule, step.sources[0], channels_last_order(step.extents.size()));
   if (geometry.kernel.back() > most_unrolled_taps && needs_padding(geometry, step.sources[0].shape, step.extents))
-    pad_source(schedule, step, geometry, pooling && pooling->reducer == expr::Reducer::max ? -INFINITY : 0);
+    pad_source(schedule, step, geometry,
+               !pooling || pooling->reducer != expr::Reducer::max ? x.zero_point
+               : is_float(x.dtype)                                ? -INFINITY
+                                                                  : expr::limits_of(x.dtype).lowest);
 }
 
 void legalize_convolution(ops::Schedule& schedule, Step& step) {
   Source& x = step.sources[0];
   ops::Geometry& geometry = *step.geometry();
   if (x.shape[1] >= few_channels && !is_contiguous(x, 1)) reorder(schedule, x, channels_last_order(x.shape.size()));
-  if (!lists_taps(step) && needs_padding(geometry, x.shape, step.extents)) pad_source(schedule, step, geometry, 0);
+  if (!lists_taps(step) && needs_padding(geometry, x.shape, step.extents))
+    pad_source(schedule, step, geometry, x.zero_point);
 }
 
 /// Writing past the caches saves reading each line first. It pays where the output would be evicted before its use,
@@ -154,18 +171,14 @@ void Legalizer::add_legal_steps(ops::Schedule& schedule, Step step) const {
         reorder(schedule, source, identity_order(step.extents.size()));
     return add_attention(schedule, std::move(step));
   }
-  if (step.as<ops::GroupedMatmul>() && step.sources[1].packed) step.sources[1].dtype = f32;
-  if (step.as<ops::Matmul>() || step.geometry()) {
-    if (step.sources.size() > 1 && step.sources[1].packed) step.sources[1].dtype = f32;
-    sum_in_f32(schedule, step);
-  }
+
   if (step.as<ops::Matmul>()) legalize_matmul(schedule, step);
-  if (step.as<ops::Convolution>() && !step.sources[1].packed) pack_each_run(schedule, step);
+  if (step.as<ops::Convolution>()) use_packed_weights(schedule, step);
   if (is_window(step)) {
     legalize_window(schedule, step);
   } else if (step.as<ops::Convolution>()) {
     legalize_convolution(schedule, step);
-    if (!direct_arithmetic_) use_winograd_if_quicker(schedule, step);
+    if (!direct_arithmetic_ && step.sources[1].dtype == f32) use_winograd_if_quicker(schedule, step);
   }
   schedule.add(std::move(step));
 }

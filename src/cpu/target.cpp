@@ -9,7 +9,6 @@
 #include "cpu/kernels/winograd.hpp"
 #include "cpu/legalize.hpp"
 #include "ops/host.hpp"
-#include "ops/sources.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -56,20 +55,15 @@ class CpuTarget final : public graph::Target {
     const auto is_cheap = [&](const ops::Access& input) {
       return nest.extents[axis] == 1 || input.strides[axis] == 0 || input.strides[axis] == 1;
     };
-    return fused.formula.width() == float_bytes && std::ranges::all_of(fused.inputs, is_cheap);
+    return fused.formula.width() == size_of(nest.sum_type()) && std::ranges::all_of(fused.inputs, is_cheap);
   }
 
   int64_t cache_bytes() const override { return machine().l3_bytes; }
 
-  int64_t packed_bytes(const Step& use, const Source& weights) const override {
-    return packed_elements(use, weights) * float_bytes;
-  }
+  int64_t packed_bytes(const Step& use, const Source&) const override { return cpu::packed_bytes(use); }
 
-  Source pack(ops::Schedule& schedule, const Step& use, const Source& weights,
-              const ops::Access& place) const override {
-    Source wide = weights;
-    convert_source(schedule, wide, f32);
-    return pack_weights(schedule, use, wide, place);
+  Source pack(ops::Schedule& schedule, const Step& use, const Source&, const ops::Access& place) const override {
+    return pack_weights(schedule, use, place);
   }
 
   void legalize(ops::Schedule& schedule, Step step) const override { legalizer_.add(schedule, std::move(step)); }

@@ -154,9 +154,8 @@ class Preparer {
       place.offset = job.offset;
       add_sources(job.use, nodes_[job.readers[0]], schedule);
       const ops::Source packed = target_.pack(schedule, job.use, job.use.sources[1], place);
-      View view = tensor_of(schedule, packed, packed.shape).view();
-      view.dtype = nodes_[job.weights].type.dtype;  // Whatever the format holds, it stands for the same weights.
-      nodes_.push_back({.type = {view.dtype, view.shape}, .constant = Tensor(view, block.owner()), .packed = true});
+      nodes_.push_back(
+          {.type = nodes_[job.weights].type, .constant = tensor_of(schedule, packed, packed.shape), .packed = true});
       run_once(std::move(schedule), target_, threads_);
       for (int reader : job.readers) {
         nodes_[reader].inputs[1] = static_cast<int>(nodes_.size()) - 1;

@@ -64,6 +64,7 @@ Origin origin_of(const Value& value, int depth = 0) {
 Value narrow_float(const Origin& origin, const Value& value) { return origin.scale ? value : origin.elements; }
 
 Value matmul_on(const Origin& a, const Origin& b, const std::vector<Value>& inputs) {
+  constexpr int64_t group_multiple = 16;
   const DType dtype = inputs[0].dtype();
   const int a_depth = inputs[0].rank() - 1, b_depth = inputs[1].rank() - 2;
   if (a.is_summable(1U << a_depth) && b.is_summable(1U << b_depth)) {
@@ -71,7 +72,8 @@ Value matmul_on(const Origin& a, const Origin& b, const std::vector<Value>& inpu
     return cast(cast(sums, f32) * (cast(a.scale, f32) * cast(b.scale, f32)), dtype);
   }
   const int64_t depth = inputs[1].shape()[b_depth];
-  if (!b.scale || size_of(b.elements.dtype()) > 1 || !b.has_groups_along(b_depth) || depth == dynamic)
+  if (!b.scale || size_of(b.elements.dtype()) > 1 || !b.has_groups_along(b_depth) || depth == dynamic ||
+      (!b.is_uniform(1U << b_depth) && b.group % group_multiple))
     return ops::add_node<ops::MatrixProduct>({narrow_float(a, inputs[0]), narrow_float(b, inputs[1])}, dtype);
 
   ops::Matmul::Coding coding{b.elements.dtype(), b.is_uniform(1U << b_depth) ? depth : b.group, bool{b.zero_point}};
@@ -80,7 +82,7 @@ Value matmul_on(const Origin& a, const Origin& b, const std::vector<Value>& inpu
   if (a.scale && a.elements.dtype() == s8 && !a.zero_point && !expr::is_float_code(coding.format) &&
       a.has_groups_along(a_depth)) {
     const int64_t group = a.is_uniform(1U << a_depth) ? coding.group : a.group;
-    coding.has_row_scales = group == coding.group || coding.group == depth;
+    coding.has_row_scales = group == coding.group || (coding.group == depth && group % group_multiple == 0);
     if (coding.has_row_scales) coding.group = group, sources[0] = a.elements, sources.push_back(a.scale);
   }
   return ops::add_node<ops::CodedProduct>(sources, coding, dtype);

@@ -102,7 +102,7 @@ std::shared_ptr<const Conv> Conv::mixed(DType result, int zero_point) const {
 TensorType Conv::infer(Arguments arguments) const {
   const Argument &x = arguments[0], &weights = arguments[1];
   if (!result_) {
-    require_f32_or_narrower(x.dtype, "x");
+    require_float(x.dtype, "x");
     require_same_type(x.dtype, weights.dtype, "the weights' type");
   }
   require(may_equal(x.shape[1], weights.shape[1] * groups_),

@@ -45,8 +45,7 @@ TensorType MatrixProduct::infer(Arguments arguments) const {
 
 std::optional<Step> MatrixProduct::weights_use(Arguments arguments) const {
   const DType type = arguments[1].dtype;
-  if ((expr::compute_type(type) != f32 && !is_byte_integer(type)) || arguments[1].shape.back() == 1)
-    return std::nullopt;
+  if ((!is_float(type) && !is_byte_integer(type)) || arguments[1].shape.back() == 1) return std::nullopt;
   return Step{Matmul{}};
 }
 
@@ -66,7 +65,7 @@ Field MatrixProduct::lower(const Lowering& lowering) const {
 
 std::optional<Step> CodedProduct::weights_use(Arguments arguments) const {
   if (!arguments[2].elements || !arguments[2 + coding_.has_zero_points].elements) return std::nullopt;
-  return std::nullopt;  // No target packs codes yet.
+  return Step{Matmul{coding_}};
 }
 
 Field CodedProduct::lower(const Lowering& lowering) const {

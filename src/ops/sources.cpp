@@ -1,5 +1,7 @@
 #include "ops/sources.hpp"
 
+#include <utility>
+
 #include "expr/codes.hpp"
 
 namespace kiln::ops {
@@ -34,15 +36,20 @@ void convert_source(Schedule& schedule, Source& source, DType dtype) {
   source = {schedule.store(copy), source.shape};
 }
 
+void dequantize_rows(Schedule& schedule, Step& step, DType dtype) {
+  auto* matmul = std::get_if<Matmul>(&step.nest);
+  if (!matmul || !matmul->coding || !std::exchange(matmul->coding->has_row_scales, false)) return;
+  Source rows[] = {step.sources[0], step.sources.back()};
+  dequantize_source(schedule, rows, s8, step.extents.size() - 1, matmul->coding->group, dtype);
+  step.sources[0] = rows[0];
+  step.sources.pop_back();
+}
+
 void dequantize_sources(Schedule& schedule, Step& step, DType dtype) {
   if (!step.as<Matmul>() || !step.as<Matmul>()->coding) return;
   const Matmul::Coding coding = *step.as<Matmul>()->coding;
   const int last = step.extents.size() - 1;
-  if (coding.has_row_scales) {
-    Source rows[] = {step.sources[0], step.sources.back()};
-    dequantize_source(schedule, rows, s8, last, coding.group, dtype);
-    step.sources[0] = rows[0];
-  }
+  dequantize_rows(schedule, step, dtype);
   dequantize_source(schedule, std::span(step.sources).subspan(1, 2 + coding.has_zero_points), coding.format, last - 1,
                     coding.group, dtype);
   step.sources.resize(2);
@@ -53,8 +60,7 @@ void sum_in_f32(Schedule& schedule, Step& step) {
   dequantize_sources(schedule, step);
   if (const DType type = step.sum_type(); type != f32)
     reinterpret_sum(step, f32, [&](Expr sum) { return convert(sum, type); });
-  for (Source& source : step.sources)
-    convert_source(schedule, source, f32);
+  for (Source& source : step.sources) convert_source(schedule, source, f32);
 }
 
 void reinterpret_sum(Step& step, DType type, const std::function<Expr(Expr)>& meaning) {

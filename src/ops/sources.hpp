@@ -11,6 +11,9 @@ void convert_source(Schedule& schedule, Source& source, DType dtype);
 /// Turns a product with a coding into a plain one, over temporaries of a float type. Its weights are not packed.
 void dequantize_sources(Schedule& schedule, Step& step, DType dtype = f32);
 
+/// Does that for source 0 alone, if it has scales.
+void dequantize_rows(Schedule& schedule, Step& step, DType dtype = f32);
+
 /// Makes a product's or a window's sources f32, and the sums too. Integer sums then stay exact only below 2^24.
 void sum_in_f32(Schedule& schedule, Step& step);
 

@@ -49,7 +49,7 @@ TEST(Conv, RandomGeometry) {
   for_each_seed(400, [](Random& random) {
     const Geometry geometry = random_geometry(random);
     const Channels channels = random_channels(random);
-    const DType type = random.narrow_float_type();
+    const DType type = random.float_type();
     check_conv(random, type, random.size_or_zero(2), channels, geometry);
   });
 }

@@ -172,7 +172,7 @@ TEST(Integers, ConvIsExactInEveryPairing) {
   });
 }
 
-TEST(Integers, DISABLED_LargeLayers) {
+TEST(Integers, LargeLayers) {
   const auto square = [](int64_t size, int64_t taps, int64_t stride) {
     return Geometry{{size, size + 1}, {taps, taps}, {{stride, stride}, {}, {taps / 2, taps / 2}, {taps / 2, taps / 2}}};
   };
@@ -205,7 +205,7 @@ TEST(Integers, Pools) {
   });
 }
 
-TEST(Integers, DISABLED_ARequantizedLayerIsOneStep) {
+TEST(Integers, ARequantizedLayerIsOneStep) {
   Graph graph;
   const Tensor weights(s8, {32, 32, 3, 3});
   std::fill_n(weights.data<int8_t>(), weights.size(), 1);
@@ -217,14 +217,16 @@ TEST(Integers, DISABLED_ARequantizedLayerIsOneStep) {
   image.strides = channels_last_strides(image.shape);
   std::string operators;
   for (const StepInfo& step : compile(graph, Device::cpu(), {.keep_channels_last = true}).explain({image}))
-    if (!step.operators.starts_with("copy")) operators += step.nest + ": " + step.operators + ";";
+    if (step.nest != "map" || step.operators != "conv")  // Some CPUs widen the bytes first.
+      operators += step.nest + ": " + step.operators + ";";
   EXPECT_TRUE(operators.starts_with("contract: conv") && operators.ends_with("relu+quantize;")) << operators;
   EXPECT_EQ(std::ranges::count(operators, ';'), 1) << operators;
 }
 
 void check_coded_matmul(Random& random, const Dims& batch, int64_t rows, int64_t depth, int64_t columns) {
   const DType format = random.pick({s4, s4, u4, u4, s8, u8, f8e4m3, f8e5m2, f4e2m1}), type = random.narrow_float_type();
-  const int64_t group = random.pick({0, 16, 32, 32, 64, 128, 256, 24, 5}),
+  const int64_t group =
+                    type == f32 && random.one_in(8) ? random.size(24) : random.pick({0, 16, 32, 32, 48, 64, 128, 256}),
                 groups = group ? (depth + group - 1) / group : 1;
   const bool transposed = batch.empty() && random.one_in(2), byte_rows = random.one_in(3) && type == f32;
   const auto laid = [&](int64_t along_depth) {
@@ -240,7 +242,7 @@ void check_coded_matmul(Random& random, const Dims& batch, int64_t rows, int64_t
   const Array weights = transposed ? transpose(w.numbers()) : w.numbers();
   const Role role = random.one_in(4) ? Role::fixed : Role::constant;
   Options options = {{role, random.one_in(8) ? Role::fixed : role, role, Role::batched}};
-  // Weights too few to be worth keeping are dequantized beforehand, and so rounded to their type.
+  // Weights that are few, or in odd groups, are dequantized beforehand, and so rounded to their type.
   if (type != f32 && element_count(w.codes.shape) <= 256) options.roles[0] = Role::fixed;
   const Arrays inputs = byte_rows ? a.after(w.after({})) : Arrays{w.codes, w.scale, w.zero, as_type(x, type)};
   const auto build = [&](const Values& v) {

@@ -21,12 +21,19 @@ Epilogue continuing(const Epilogue& epilogue, const Stream& earlier) {
                          .import(epilogue.formula,
                                  [&](int, expr::Node node) {
                                    if (node.op != expr::Op::load) return formula.add(node);
-                                   if (node.bits == 0) return formula.add(node) + formula.load(1, f32);
+                                   if (node.bits == 0) return formula.add(node) + formula.load(1, earlier.dtype);
                                    ++node.bits;
                                    return formula.add(node);
                                  })[0]
                          .id};
   return result;
+}
+
+/// Widening B into scratch costs a store and a load, and saves widening it again for each row of tiles.
+bool is_worth_widening(const ContractionProblem& problem) {
+  const Arithmetic& arithmetic = problem.layout.arithmetic;
+  const int64_t least_rows = arithmetic.chunk ? machine().vector_registers * 3 / 4 : 96;
+  return arithmetic.widens_b() && problem.layout.b_padded && problem.rows >= least_rows;
 }
 
 class Contraction final : public TaskRoutine {
@@ -36,15 +43,20 @@ class Contraction final : public TaskRoutine {
         problem_(contraction_problem(step)),
         lists_(problem_.layout.taps == Taps::lists),
         outer_count_(element_count(problem_.outer_extents)),
+        widens_strips_(is_worth_widening(problem_)),
         tiling_(Tiling::choose(problem_.rows, problem_.columns, lists_,
-                               ceil_div(threads, outer_count_ * problem_.groups))) {
+                               ceil_div(threads, outer_count_ * problem_.groups),
+                               widens_strips_ ? arithmetic().widened() : arithmetic())) {
     choose_depth_blocks();
     choose_tasks(threads);
     make_products();
     if (lists_) {
       list_at_ = reserve_scratch(most_rows() * problem_.layout.tap_count * int64_t{sizeof(Pointer)});
-      zeros_at_ = reserve_scratch(step.sources[0].shape[1] * float_bytes);
+      zeros_at_ = reserve_scratch(pixel_bytes());
     }
+    if (widens_strips_)
+      strip_at_ = reserve_scratch(block_depth_ * block_taps_ * arithmetic().step_products() * tiling_.tile_vectors *
+                                  machine().vector_bytes);
     works_in_place = !step.may_bypass_cache;
   }
 
@@ -54,6 +66,7 @@ class Contraction final : public TaskRoutine {
     const int64_t column_part = columns_outside_ ? part / row_parts_ : part % column_parts_;
     Product::Block block{part_of(tiling_.row_tiles(), row_parts_, row_part),
                          part_of(tiling_.column_tiles(), column_parts_, column_part)};
+    block.scratch = scratch + strip_at_;
     const Range outer = part_of(outer_count_, outer_parts_, task / inner_parts / group_parts_);
     const Range groups = part_of(problem_.groups, group_parts_, task / inner_parts % group_parts_);
     const Range rows = tiling_.rows_of(block.row_tiles);
@@ -79,8 +92,8 @@ class Contraction final : public TaskRoutine {
         block.prefetch = at[Operand::a] + 2 * tiling_.tile_rows * steps_[Operand::a].row;
       if (lists_) {
         at[Operand::table] = scratch + list_at_;
-        std::memset(reinterpret_cast<void*>(scratch + zeros_at_), 0, step_.sources[0].shape[1] * float_bytes);
-        list_taps(step_.as<ops::Convolution>()->geometry, step_.sources[0], step_.extents,
+        std::memset(reinterpret_cast<void*>(scratch + zeros_at_), step_.sources[0].zero_point, pixel_bytes());
+        list_taps(step_.as<ops::Convolution>()->geometry, problem_.a, step_.extents,
                   {position * problem_.rows + rows.first, position * problem_.rows + rows.end}, operands[0],
                   scratch + zeros_at_, reinterpret_cast<Pointer*>(at[Operand::table]));
       }
@@ -96,11 +109,18 @@ class Contraction final : public TaskRoutine {
 
   std::string plan() const override {
     constexpr std::string_view orders[] = {"rows first", "columns first", "streaming"};
-    return text("{}, blocks {}x{}x{}, {}{}", tiling_.name(), most_rows(), most_columns(), block_depth_ * block_taps_,
-                orders[static_cast<int>(order_)], lists_ ? ", listed taps" : "");
+    const std::string types =
+        arithmetic().a == f32 && arithmetic().b == f32 ? "" : text(", {} by {}", arithmetic().a, arithmetic().b);
+    return text("{}, blocks {}x{}x{}, {}{}{}{}", tiling_.name(), most_rows(), most_columns(),
+                block_depth_ * block_taps_ * arithmetic().step_terms(), orders[static_cast<int>(order_)],
+                lists_ ? ", listed taps" : "", types, widens_strips_ ? ", widened strips" : "");
   }
 
  private:
+  const Arithmetic& arithmetic() const { return problem_.layout.arithmetic; }
+  int64_t pixel_bytes() const { return problem_.layout.a_bytes(problem_.a.shape[1]); }
+  /// Of one row of A.
+  int64_t step_bytes() const { return problem_.layout.a_bytes(arithmetic().step_products()); }
   int64_t most_rows() const {
     return std::min(problem_.rows, ceil_div(tiling_.row_tiles(), row_parts_) * tiling_.tile_rows);
   }
@@ -113,9 +133,13 @@ class Contraction final : public TaskRoutine {
   /// The blocks fix the order of the sums, so they depend on the problem alone.
   void choose_depth_blocks() {
     // A large B that is not packed is read a few whole rows at a time, which the hardware can prefetch.
-    const bool is_wide = !problem_.layout.b_padded &&
-                         problem_.depth * std::abs(problem_.layout.b_depth_stride) * float_bytes > machine().l1_bytes;
-    const int64_t most_terms = is_wide ? TileKernelSpec::most_fixed_depth : machine().l2_bytes / 448;
+    const bool is_wide =
+        !problem_.layout.b_padded &&
+        problem_.depth * std::abs(problem_.layout.b_bytes(problem_.layout.b_depth_stride)) > machine().l1_bytes;
+    // Codes are small, and are summed chunk by chunk anyway, but their widened strips are not.
+    const int64_t cached_bytes = machine().l2_bytes / (!arithmetic().chunk ? 112 : widens_strips_ ? 256 : 16);
+    const int64_t most_terms =
+        is_wide ? TileKernelSpec::most_fixed_depth : std::max<int64_t>(cached_bytes / step_bytes(), 1);
     const int64_t blocks = ceil_div(problem_.depth * problem_.layout.tap_count, most_terms);
     block_taps_ = problem_.layout.tap_count;
     if (problem_.depth <= most_terms && block_taps_ > 1) {
@@ -125,22 +149,26 @@ class Contraction final : public TaskRoutine {
       depth_blocks_ = ceil_div(problem_.layout.tap_count, block_taps_);
       return;
     }
-    block_depth_ = std::min(problem_.depth, round_up(ceil_div(problem_.depth, blocks), blocks > 1 ? 16 : 1));
+    block_depth_ = std::min(problem_.depth,
+                            round_up(ceil_div(problem_.depth, blocks), blocks > 1 && !arithmetic().chunk ? 16 : 1));
     depth_blocks_ = ceil_div(problem_.depth, block_depth_);
   }
 
   void choose_tasks(int threads) {
     const Machine& cpu = machine();
     const int64_t terms = problem_.depth * problem_.layout.tap_count, matrices = outer_count_ * problem_.groups;
-    const int64_t b_bytes = terms * problem_.columns * float_bytes;
-    const double cycles = (tiling_.cycles() * static_cast<double>(terms + 4) + static_cast<double>(b_bytes) / 16) *
-                          static_cast<double>(matrices);
+    const int64_t b_bytes =
+        terms * problem_.columns * problem_.layout.b_bytes(arithmetic().panel_step()) / arithmetic().lanes();
+    const double cycles =
+        (tiling_.cycles() * static_cast<double>(terms * (widens_strips_ ? arithmetic().step_products() : 1) + 4) +
+         static_cast<double>(b_bytes) / 16) *
+        static_cast<double>(matrices);
     const int64_t wanted = wanted_tasks(cycles, threads);
     threaded = wanted > 1;
 
     repeats_ = problem_.layout.taps == Taps::none && problem_.groups == 1 && outer_count_ > 1 && depth_blocks_ == 1 &&
-               (problem_.rows + problem_.columns) * terms * float_bytes <= cpu.l1_bytes / 2;
-    order_ = repeats_                                              ? Product::Order::columns_first
+               !widens_strips_ && (problem_.rows + problem_.columns) * terms * step_bytes() <= cpu.l1_bytes / 2;
+    order_ = repeats_ || widens_strips_ || arithmetic().chunk      ? Product::Order::columns_first
              : b_bytes <= cpu.l1_bytes / 2 && depth_blocks_ == 1   ? Product::Order::rows_first
              : problem_.layout.b_padded && tiling_.row_tiles() > 1 ? Product::Order::streaming
                                                                    : Product::Order::columns_first;
@@ -149,7 +177,7 @@ class Contraction final : public TaskRoutine {
     const int64_t row_bytes =
         (block_depth_ * (problem_.groups > 1 ? problem_.groups : 1) * std::min<int64_t>(problem_.layout.tap_count, 2) +
          (lists_ ? 2 * problem_.layout.tap_count : 0)) *
-        float_bytes;
+        step_bytes();
     const int64_t most_block_rows =
         std::clamp<int64_t>(cpu.l2_bytes * 5 / 8 / row_bytes, 48, order_ == Product::Order::rows_first ? 1024 : 192);
     row_parts_ = std::min(tiling_.row_tiles(), ceil_div(problem_.rows, most_block_rows));
@@ -181,7 +209,7 @@ class Contraction final : public TaskRoutine {
   Product::Options options() const {
     const bool fetches_a = order_ == Product::Order::rows_first && problem_.layout.taps == Taps::none &&
                            problem_.layout.a_row_stride == problem_.depth;
-    return {order_, repeats_, fetches_a ? problem_.rows * problem_.depth * float_bytes : 0};
+    return {order_, repeats_, fetches_a ? problem_.rows * problem_.depth * step_bytes() : 0, widens_strips_};
   }
 
   void make_products() {
@@ -189,25 +217,27 @@ class Contraction final : public TaskRoutine {
       // Tiles of whole rows write memory in order.
       ProductLayout layout = problem_.layout;
       const Stream& output = layout.epilogue.streams.back();
-      layout.epilogue.bypasses_cache = step_.may_bypass_cache && repeats_ && tiling_.column_tiles() == 1 &&
-                                       output.lane_stride == 1 && output.row_stride == problem_.columns &&
+      layout.epilogue.bypasses_cache = step_.may_bypass_cache && repeats_ && arithmetic().a != f64 &&
+                                       tiling_.column_tiles() == 1 && output.lane_stride == 1 &&
+                                       output.row_stride == problem_.columns &&
                                        problem_.columns % machine().lanes() == 0 && problem_.outer_extents.back() >= 64;
       whole_ = Product(layout, tiling_, problem_.depth, options());
       return;
     }
     // Sums wait in scratch between blocks. Each block starts from zero, which keeps long sums accurate.
-    const Stream sums{f32, odd_lines(most_columns() * float_bytes) / float_bytes, 1};
+    const DType type = arithmetic().sum_type();
+    const Stream sums{type, odd_lines(most_columns() * size_of(type)) / size_of(type), 1};
     sums_at_ = reserve_scratch(most_rows() * sums.row_bytes());
     const auto product = [&](const Epilogue& epilogue, int64_t index) {
       ProductLayout layout = problem_.layout;
       layout.tap_count = std::min(block_taps_, layout.tap_count - index * taps_a_block());
       const int64_t depth = std::min(block_depth_, problem_.depth - index * depth_a_block());
       layout.epilogue = epilogue;
-      return Product(layout, tiling_, depth, {order_});
+      return Product(layout, tiling_, depth, {.order = order_, .widens_strips = widens_strips_});
     };
 
-    first_ = product(Epilogue::plain(sums), 0);
-    if (depth_blocks_ > 2) middle_ = product(continuing(Epilogue::plain(sums), sums), 1);
+    first_ = product(Epilogue::plain(sums, type), 0);
+    if (depth_blocks_ > 2) middle_ = product(continuing(Epilogue::plain(sums, type), sums), 1);
     last_ = product(continuing(problem_.layout.epilogue, sums), depth_blocks_ - 1);
   }
 
@@ -216,15 +246,14 @@ class Contraction final : public TaskRoutine {
     at[Operand::first_stream] = at[Operand::first_stream + 1] = sums;
     for (int64_t index = 0; index < depth_blocks_; ++index) {
       const bool is_last = index + 1 == depth_blocks_;
-      const Pointer next_b = at[Operand::b] + (depth_a_block() * problem_.layout.b_depth_stride +
-                                               taps_a_block() * problem_.layout.b_tap_stride) *
-                                                  float_bytes;
-      block.prefetch = is_last ? start[Operand::b] + block.column_tiles.size() * tiling_.tile_vectors *
-                                                         problem_.layout.b_vector_stride * float_bytes
-                               : next_b;
+      const Pointer next_b = at[Operand::b] + problem_.layout.b_bytes(depth_a_block() * problem_.layout.b_depth_stride +
+                                                                      taps_a_block() * problem_.layout.b_tap_stride);
+      block.prefetch =
+          is_last ? start[Operand::b] + block.column_tiles.size() * tiling_.tile_vectors * steps_[Operand::b].vector
+                  : next_b;
       if (is_last) std::copy(&start[Operand::first_stream], &start[steps_.size()], &at[Operand::first_stream + 1]);
       (index == 0 ? first_ : is_last ? last_ : middle_).run(at, block);
-      at[Operand::a] += depth_a_block() * problem_.layout.a_depth_stride * float_bytes;
+      at[Operand::a] += problem_.layout.a_bytes(depth_a_block() * problem_.layout.a_depth_stride);
       at[Operand::table] += taps_a_block() * int64_t{sizeof(Pointer)};
       at[Operand::b] = next_b;
     }
@@ -234,6 +263,7 @@ class Contraction final : public TaskRoutine {
   const ContractionProblem problem_;
   const bool lists_;
   const int64_t outer_count_;
+  const bool widens_strips_;
   const Tiling tiling_;
   const std::vector<OperandSteps> steps_ = operand_steps(problem_.layout);
   Product::Order order_ = Product::Order::columns_first;
@@ -242,7 +272,7 @@ class Contraction final : public TaskRoutine {
   int64_t outer_parts_ = 1, group_parts_ = 1, row_parts_ = 1, column_parts_ = 1;
   bool repeats_ = false;  ///< Whether one call does many tiny products.
   bool columns_outside_ = false;
-  int64_t list_at_ = 0, zeros_at_ = 0, sums_at_ = 0;
+  int64_t list_at_ = 0, zeros_at_ = 0, sums_at_ = 0, strip_at_ = 0;
 };
 
 }  // namespace

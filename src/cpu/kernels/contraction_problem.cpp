@@ -1,5 +1,7 @@
 #include "cpu/kernels/contraction_problem.hpp"
 
+#include "cpu/kernels/packing.hpp"
+
 namespace kiln::cpu {
 namespace {
 
@@ -32,37 +34,46 @@ void merge_rows(Problem& problem, const ops::Step& step) {
     problem.rows *= extents[axis];
     merged |= 1U << axis;
   }
-  problem.layout.a_row_stride = row_axis < 0 ? 0 : problem.strides[Operand::a][row_axis] / float_bytes;
+  problem.layout.a_row_stride = row_axis < 0 ? 0 : problem.strides[Operand::a][row_axis] / problem.layout.a_bytes(1);
   problem.layout.epilogue = Epilogue::of(step, row_axis, problem.column_axis);
   problem.outer_extents = without(extents, merged);
   for (const Dims& strides : problem.strides) problem.outer_steps.push_back(without(strides, merged));
 }
 
-void use_panels(Problem& problem) {
-  const int lanes = machine().lanes();
-  problem.layout.b_depth_stride = lanes;
-  problem.layout.b_tap_stride = problem.depth * lanes;
-  problem.layout.b_vector_stride = problem.layout.tap_count * problem.depth * lanes;
-  problem.layout.b_padded = true;
+/// A problem that knows its arithmetic, and A.
+Problem begin_problem(const ops::Step& step, int column_axis) {
+  Problem problem{.layout = {.arithmetic = Arithmetic::of(step)}, .a = step.sources[0], .column_axis = column_axis};
+  const int terms = problem.layout.arithmetic.word_terms();
+  if (terms == 1) return problem;
+  problem.a.dtype = s32;
+  problem.a.shape[column_axis] /= terms;
+  for (int64_t& stride : problem.a.strides) stride /= terms;
+  problem.a.strides[column_axis] = 1;
+  return problem;
 }
 
 Problem matmul_problem(const ops::Step& step) {
-  const ops::Source &a = step.sources[0], &b = step.sources[1];
   const int last = step.extents.size() - 1;
-  Problem problem{.column_axis = last, .depth = a.shape[last]};
-  problem.layout.a_depth_stride = a.strides[last];
-  problem.layout.b_depth_stride = b.strides[last - 1];
-  problem.layout.b_vector_stride = machine().lanes();
-  if (b.packed) use_panels(problem);
-  problem.strides = {in_bytes(a.strides, f32), in_bytes(replaced(b.strides, 3U << (last - 1), 0), f32)};
+  Problem problem = begin_problem(step, last);
+  const ops::Source &a = problem.a, &b = step.sources[1];
+  ProductLayout& layout = problem.layout;
+  const Arithmetic& arithmetic = layout.arithmetic;
+  problem.depth = a.shape[last] / arithmetic.step_products();
+  layout.a_depth_stride = arithmetic.chunk ? arithmetic.row_chunk_words() : a.strides[last];
+  layout.b_depth_stride = b.strides[last - 1];
+  layout.b_vector_stride = arithmetic.lanes();
+  if (b.packed) layout.use_panels(panel_steps(step));
+  problem.strides = {in_bytes(a.strides, a.dtype), in_bytes(replaced(b.strides, 3U << (last - 1), 0), b.dtype)};
   merge_rows(problem, step);
   return problem;
 }
 
 Problem convolution_problem(const ops::Step& step) {
   const auto& [geometry, groups] = *step.as<ops::Convolution>();
-  const ops::Source& x = step.sources[0];
-  Problem problem{.column_axis = 1, .depth = x.shape[1] / groups, .groups = groups};
+  Problem problem = begin_problem(step, 1);
+  const ops::Source& x = problem.a;
+  const int64_t word = size_of(x.dtype);
+  problem.depth = x.shape[1] / groups, problem.groups = groups;
   ProductLayout& layout = problem.layout;
   layout.a_depth_stride = x.shape[1] > 1 ? x.strides[1] : 1;
   Dims kernel = geometry.kernel, pixel_steps = Dims::filled(x.shape.size(), 0);
@@ -70,14 +81,14 @@ Problem convolution_problem(const ops::Step& step) {
     layout.taps = Taps::lists;
   } else {
     Dims tap_steps;
-    pixel_steps[0] = x.strides[0] * float_bytes;
+    pixel_steps[0] = x.strides[0] * word;
     for (int axis = 0; axis < kernel.size(); ++axis) {
-      pixel_steps[axis + 2] = x.strides[axis + 2] * geometry.strides[axis] * float_bytes;
-      tap_steps.push_back(x.strides[axis + 2] * geometry.dilations[axis] * float_bytes);
+      pixel_steps[axis + 2] = x.strides[axis + 2] * geometry.strides[axis] * word;
+      tap_steps.push_back(x.strides[axis + 2] * geometry.dilations[axis] * word);
     }
     // Where a row of taps continues the channels, it is more depth.
-    if (problem.depth == 1) layout.a_depth_stride = tap_steps.back() / float_bytes;
-    if (tap_steps.back() == problem.depth * layout.a_depth_stride * float_bytes)
+    if (problem.depth == 1) layout.a_depth_stride = tap_steps.back() / word;
+    if (tap_steps.back() == problem.depth * layout.a_depth_stride * word)
       problem.depth *= std::exchange(kernel.back(), 1);
     Dims tap = Dims::filled(kernel.size(), 0);
     do problem.tap_offsets.push_back(offset_of(tap, tap_steps));
@@ -86,10 +97,11 @@ Problem convolution_problem(const ops::Step& step) {
   }
   layout.tap_count = element_count(kernel);
   if (layout.taps == Taps::lists) layout.list_length = layout.tap_count;
-  use_panels(problem);
+  layout.use_panels(problem.depth);
   problem.strides = {pixel_steps};
-  problem.group_steps = {x.shape[1] / groups * x.strides[1] * float_bytes,
-                         ceil_div(step.extents[1] / groups, machine().lanes()) * layout.b_vector_stride * float_bytes};
+  problem.group_steps = {
+      x.shape[1] / groups * x.strides[1] * word,
+      ceil_div(step.extents[1] / groups, layout.arithmetic.lanes()) * layout.b_bytes(layout.b_vector_stride)};
   merge_rows(problem, step);
   return problem;
 }
@@ -111,7 +123,8 @@ bool needs_padding(const ops::Geometry& geometry, const Dims& source, const Dims
 bool lists_taps(const ops::Step& step) {
   const auto& [geometry, groups] = *step.as<ops::Convolution>();
   const Dims& source = step.sources[0].shape;
-  if (source[1] < few_channels) return false;  // Too little work for each tap to pay for its address.
+  // Too little work for each tap to pay for its address.
+  if (source[1] * std::min(size_of(step.sources[0].dtype), 4) < 4 * few_channels) return false;
   if (needs_padding(geometry, source, step.extents)) return true;
   // Lists let tiles cross from one line of the image to the next.
   return geometry.kernel.size() > 1 && subrange(source, 2, source.size()) != subrange(step.extents, 2, source.size());
@@ -122,7 +135,7 @@ void list_taps(const ops::Geometry& geometry, const ops::Source& source, const D
   const int axes = geometry.kernel.size(), last = axes - 1;
   const Dims pixel_extents = without(extents, 2U), lines = subrange(geometry.kernel, 0, last);
   const int64_t taps = element_count(geometry.kernel), width = geometry.kernel[last];
-  const int64_t size = source.shape[last + 2], step = source.strides[last + 2] * float_bytes;
+  const int64_t size = source.shape[last + 2], step = source.strides[last + 2] * size_of(source.dtype);
   // One line of outputs and one line of taps at a time.
   for (int64_t pixel = pixels.first; pixel < pixels.end;) {
     const Dims index = index_at(pixel, pixel_extents);
@@ -130,12 +143,12 @@ void list_taps(const ops::Geometry& geometry, const ops::Source& source, const D
     Dims tap = Dims::filled(last, 0);
     Pointer* entry = list;
     do {
-      Pointer line = data + index[0] * source.strides[0] * float_bytes;
+      Pointer line = data + index[0] * source.strides[0] * size_of(source.dtype);
       bool inside = true;
       for (int axis = 0; axis < last; ++axis) {
         const int64_t at = geometry.source_index(axis, index[axis + 1], tap[axis]);
         inside &= at >= 0 && at < source.shape[axis + 2];
-        line += at * source.strides[axis + 2] * float_bytes;
+        line += at * source.strides[axis + 2] * size_of(source.dtype);
       }
       const auto limit = static_cast<uint64_t>(inside ? size : 0);
       const int64_t stride = geometry.strides[last];

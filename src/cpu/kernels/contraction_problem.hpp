@@ -12,6 +12,7 @@ inline constexpr int64_t few_channels = 8;
 /// numbered as TileKernelSpec has them.
 struct ContractionProblem {
   ProductLayout layout;
+  ops::Source a;  ///< In words.
   std::vector<Dims> strides;
   std::vector<int64_t> group_steps;
   std::vector<int64_t> tap_offsets;

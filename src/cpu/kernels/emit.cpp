@@ -104,9 +104,9 @@ Reg Accumulator::across_lanes(Reg value, int lanes) const {
   return value;
 }
 
-Epilogue Epilogue::plain(const Stream& output) {
+Epilogue Epilogue::plain(const Stream& output, DType sum_type) {
   Epilogue epilogue{{}, {output}};
-  epilogue.formula.results = {epilogue.formula.load(0, f32).id};
+  epilogue.formula.results = {epilogue.formula.load(0, sum_type).id};
   return epilogue;
 }
 

@@ -73,7 +73,7 @@ struct Epilogue {
   bool bypasses_cache = false;  ///< Whether whole vectors of the output, which are aligned, go straight to memory.
 
   /// Stores the nest's result as it is.
-  static Epilogue plain(const Stream& output);
+  static Epilogue plain(const Stream& output, DType sum_type = f32);
   /// A step's epilogue, for tiles whose rows and lanes lie along the given axes. -1 stands for no axis.
   static Epilogue of(const ops::Step& step, int row_axis, int lane_axis);
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/errors.hpp"
+#include "cpu/kernels/chunk_kernel.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -11,41 +12,48 @@ using Spec = TileKernelSpec;
 
 /// Two multiply-adds and two loads issue each cycle, and a sum can be added to every fourth. Of equal tiles, the one
 /// that draws least from the second cache is best, and a vector of B is more bytes than an element of A.
-double tile_cycles(int64_t rows, int64_t vectors) {
+double tile_cycles(int64_t rows, int64_t vectors, const Arithmetic& arithmetic) {
   if (rows == 0 || vectors == 0) return 0;
   const auto loads = static_cast<double>(rows + vectors);
-  return std::max({static_cast<double>(rows * vectors) / 2, loads / 2, 4.5}) + 0.02 * static_cast<double>(rows) +
-         0.04 * static_cast<double>(vectors);
+  const double unpacking = arithmetic.chunk ? 0.5 : arithmetic.widens_b() ? 0.2 : 0;
+  const double products = static_cast<double>(rows * vectors) / 2 + unpacking * static_cast<double>(vectors);
+  return (std::max({products, loads / 2, 4.5}) + 0.02 * static_cast<double>(rows) +
+          0.04 * static_cast<double>(vectors)) *
+         arithmetic.step_products();
 }
 
 /// The shorter side of a tile waits in registers while the other goes by.
-int operand_registers(int rows, int vectors) {
+int operand_registers(int rows, int vectors, const Arithmetic& arithmetic) {
+  // Codes wait both packed and unpacked, beside their masks.
+  if (arithmetic.chunk) return 2 * vectors + 3;
   const int for_rows = machine().multiplies_by_lane || rows < vectors ? rows : 1;
-  return for_rows + (rows < vectors ? 1 : vectors);
+  return for_rows + (rows < vectors ? 1 : vectors) +
+         (arithmetic.a == s32 || (arithmetic.a == s16 && !machine().dots.s16));
 }
 
 }  // namespace
 
 double Tiling::cycles() const {
-  const int64_t vectors = ceil_div(columns, machine().lanes()), wide_tiles = vectors / tile_vectors;
+  const int64_t vectors = ceil_div(columns, arithmetic.lanes()), wide_tiles = vectors / tile_vectors;
   const auto row_of_tiles = [&](int height) {
-    return static_cast<double>(wide_tiles) * tile_cycles(height, tile_vectors) +
-           tile_cycles(height, vectors % tile_vectors);
+    return static_cast<double>(wide_tiles) * tile_cycles(height, tile_vectors, arithmetic) +
+           tile_cycles(height, vectors % tile_vectors, arithmetic);
   };
   return static_cast<double>(tall_tiles()) * row_of_tiles(tile_rows) +
          static_cast<double>(row_tiles() - tall_tiles()) * row_of_tiles(tile_rows - 1);
 }
 
-Tiling Tiling::choose(int64_t rows, int64_t columns, bool lists, int64_t threads) {
+Tiling Tiling::choose(int64_t rows, int64_t columns, bool lists, int64_t threads, const Arithmetic& arithmetic) {
   constexpr int most_listed_rows = 8, most_vectors = 8;
   const int registers = machine().vector_registers;
   Tiling best;
   double least = INFINITY;
-  for (int vectors = 1; vectors <= std::min<int64_t>(most_vectors, ceil_div(columns, machine().lanes())); ++vectors) {
+  for (int vectors = 1; vectors <= std::min<int64_t>(most_vectors, ceil_div(columns, arithmetic.lanes())); ++vectors) {
     int height = lists ? most_listed_rows : registers * 3 / 4;
-    while (height * vectors + operand_registers(height, vectors) > registers) --height;
+    while (height > 0 && height * vectors + operand_registers(height, vectors, arithmetic) > registers) --height;
     for (bool is_enough = false; !is_enough && height > 0; --height) {
-      const Tiling candidate{rows, columns, static_cast<int>(ceil_div(rows, ceil_div(rows, height))), vectors};
+      const Tiling candidate{rows, columns, static_cast<int>(ceil_div(rows, ceil_div(rows, height))), vectors,
+                             arithmetic};
       const int64_t tiles = candidate.row_tiles() * candidate.column_tiles();
       is_enough = tiles >= 2 * threads || threads <= 2;
       const double idling = is_enough ? 1 : static_cast<double>(round_up(tiles, threads)) / static_cast<double>(tiles);
@@ -57,32 +65,59 @@ Tiling Tiling::choose(int64_t rows, int64_t columns, bool lists, int64_t threads
 
 std::string Tiling::name() const { return text("tile {}x{}", tile_rows, std::min(tile_columns(), columns)); }
 
-Product::Product(const ProductLayout& layout, const Tiling& tiling, int64_t depth, const Options& options)
-    : operands_(Spec::first_stream + layout.epilogue.streams.size()),
+Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t depth, const Options& options)
+    : operands_(Spec::first_stream + stored.epilogue.streams.size()),
       streaming_(options.order == Order::streaming),
-      depth_blocks_(depth / Spec::unroll),
+
       row_tiles_(tiling.row_tiles()),
       tall_tiles_(tiling.tall_tiles()),
       column_tiles_(tiling.column_tiles()),
-      wide_tiles_(tiling.columns / tiling.tile_columns()),
-      strip_step_(layout.b_vector_stride * tiling.tile_vectors * float_bytes) {
+      wide_tiles_(tiling.columns / tiling.tile_columns()) {
+  ProductLayout layout = stored;
+  if (options.widens_strips) {
+    widening_ = widening_kernel(stored);
+    steps_ = operand_steps(stored);
+    depth_ = depth, vectors_ = ceil_div(tiling.columns, layout.arithmetic.lanes()), tile_vectors_ = tiling.tile_vectors;
+    depth *= stored.arithmetic.step_products();
+    layout.arithmetic = stored.arithmetic.widened();
+    layout.a_depth_stride /= stored.arithmetic.step_products();
+    layout.use_panels(depth);
+  }
+  depth_blocks_ = layout.arithmetic.chunk ? depth : depth / Spec::unroll;
+  strip_step_ = layout.b_bytes(layout.b_vector_stride * tiling.tile_vectors);
   constexpr int64_t most_lines = 16;
   const int64_t blocks = std::max<int64_t>(layout.tap_count * depth_blocks_ * row_tiles_ * column_tiles_, 1);
-  prefetch_step_ = streaming_ ? Spec::unroll * layout.b_depth_stride * float_bytes
+  prefetch_step_ = streaming_ ? Spec::unroll * layout.b_bytes(layout.b_depth_stride)
                               : std::min(ceil_div(options.prefetch_bytes, blocks), most_lines * cache_line);
   kernel_ = tile_kernel(
-      layout, {.rows = tiling.tile_rows,
-               .has_short = tall_tiles_ < row_tiles_,
-               .wide_columns = static_cast<int>(wide_tiles_ ? tiling.tile_columns() : 0),
-               .narrow_columns = static_cast<int>(tiling.columns % tiling.tile_columns()),
-               .depth = depth,
-               .rows_first = options.order == Order::rows_first,
-               .prefetches_strip = streaming_,
-               .prefetched_lines = static_cast<int>(streaming_ ? 0 : ceil_div(prefetch_step_, cache_line)),
-               .prefetches_streams = !options.streams_are_cached && depth * layout.tap_count > Spec::most_fixed_depth});
+      layout,
+      {.rows = tiling.tile_rows,
+       .has_short = tall_tiles_ < row_tiles_,
+       .wide_columns = static_cast<int>(wide_tiles_ ? tiling.tile_columns() : 0),
+       .narrow_columns = static_cast<int>(tiling.columns % tiling.tile_columns()),
+       .depth = layout.arithmetic.chunk ? 0 : depth,
+       .rows_first = options.order == Order::rows_first,
+       .prefetches_strip = streaming_,
+       .prefetched_lines = static_cast<int>(streaming_ ? 0 : ceil_div(prefetch_step_, cache_line)),
+       .prefetches_streams = !options.streams_are_cached &&
+                             depth * layout.tap_count * layout.arithmetic.step_products() > Spec::most_fixed_depth});
 }
 
 void Product::run(const Addresses& addresses, const Block& block) const {
+  if (!widening_) return run_tiles(addresses, block);
+  Addresses at = addresses;
+  for (int64_t strip = block.column_tiles.first; strip < block.column_tiles.end; ++strip) {
+    const Pointer packed = std::exchange(at[Spec::b], block.scratch);
+    const int64_t arguments[] = {packed, block.scratch, std::min(tile_vectors_, vectors_ - strip * tile_vectors_),
+                                 depth_};
+    (*widening_)(arguments);
+    run_tiles(at, {block.row_tiles, {strip, strip + 1}});
+    at[Spec::b] = packed;
+    for (size_t i = 0; i < operands_; ++i) at[i] += steps_[i].vector * tile_vectors_;
+  }
+}
+
+void Product::run_tiles(const Addresses& addresses, const Block& block) const {
   int64_t arguments[Spec::first_address + 2 * max_operands];
   arguments[Spec::repeats] = block.repeats;
   arguments[Spec::tall_tiles] = std::clamp<int64_t>(tall_tiles_ - block.row_tiles.first, 0, block.row_tiles.size());

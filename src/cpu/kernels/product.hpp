@@ -10,14 +10,16 @@ namespace kiln::cpu {
 struct Tiling {
   int64_t rows = 0, columns = 0;
   int tile_rows = 1, tile_vectors = 1;
+  Arithmetic arithmetic = {};
 
   /// The legal tiling that takes the fewest cycles. Lists of taps need a register for each row. Tiles get smaller
   /// where there would be too few for the threads that share them, which changes no sum.
-  static Tiling choose(int64_t rows, int64_t columns, bool lists = false, int64_t threads = 1);
+  static Tiling choose(int64_t rows, int64_t columns, bool lists = false, int64_t threads = 1,
+                       const Arithmetic& arithmetic = {});
   /// For each step of the depth.
   double cycles() const;
 
-  int64_t tile_columns() const { return int64_t{tile_vectors} * machine().lanes(); }
+  int64_t tile_columns() const { return int64_t{tile_vectors} * arithmetic.lanes(); }
   int64_t row_tiles() const { return ceil_div(rows, tile_rows); }
   int64_t column_tiles() const { return ceil_div(columns, tile_columns()); }
   int64_t tall_tiles() const { return rows - row_tiles() * (tile_rows - 1); }
@@ -44,6 +46,7 @@ class Product {
     Order order = Order::columns_first;
     bool streams_are_cached = false;  ///< Whether the epilogue works on scratch that is in the cache already.
     int64_t prefetch_bytes = 0;       ///< If not streaming: how much of some other memory to fetch over all the tiles.
+    bool widens_strips = false;  ///< Whether each strip of packed B is first widened into scratch, for all the rows.
   };
 
   Product() = default;
@@ -56,6 +59,7 @@ class Product {
     Pointer prefetch = 0;
     int64_t repeats = 1;  ///< How many such products there are, each `repeat_steps` after the last.
     const Addresses* repeat_steps = nullptr;
+    Pointer scratch = 0;  ///< For a widened strip.
   };
   /// The addresses are those of the block's first row and column.
   void run(const Addresses& addresses, const Block& block) const;
@@ -64,7 +68,11 @@ class Product {
   }
 
  private:
-  KernelPointer kernel_;
+  void run_tiles(const Addresses& addresses, const Block& block) const;
+
+  KernelPointer kernel_, widening_;
+  std::vector<OperandSteps> steps_;  ///< If strips are widened, like the next three.
+  int64_t depth_ = 0, vectors_ = 0, tile_vectors_ = 0;
   size_t operands_ = 0;
   bool streaming_ = false;
   int64_t depth_blocks_ = 0, row_tiles_ = 0, tall_tiles_ = 0, column_tiles_ = 0, wide_tiles_ = 0, strip_step_ = 0;

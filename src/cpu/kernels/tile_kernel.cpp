@@ -2,6 +2,7 @@
 
 #include "base/errors.hpp"
 #include "base/memory.hpp"
+#include "cpu/kernels/chunk_kernel.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -15,7 +16,12 @@ constexpr int64_t pointer_bytes = 8;
 class Generator {
  public:
   Generator(Builder& builder, const ProductLayout& layout, const Spec& spec)
-      : b_(builder), layout_(layout), spec_(spec), lanes_(machine().lanes()), steps_(operand_steps(layout)) {}
+      : b_(builder),
+        layout_(layout),
+        arithmetic_(layout.arithmetic),
+        spec_(spec),
+        lanes_(arithmetic_.lanes()),
+        steps_(operand_steps(layout)) {}
 
   void run() {
     Pointers at;
@@ -88,9 +94,12 @@ class Generator {
     const std::span<const Reg> streams = std::span(at).subspan(Spec::first_stream);
     if (spec_.prefetches_streams) prefetch_streams(streams);
     sums_.clear();
-    for (int i = 0; i < rows_ * vectors_; ++i) sums_.push_back(b_.variable(b_.constant(f32, 0)));
+    for (int i = 0; i < rows_ * vectors_ && !arithmetic_.chunk; ++i)
+      sums_.push_back(b_.variable(b_.constant(arithmetic_.sum_type(), 0)));
 
-    if (layout_.taps == Taps::none) {
+    if (arithmetic_.chunk) {
+      sums_ = sum_over_chunks(b_, layout_, rows_, vectors_, at[Spec::a], at[Spec::b], b_.argument(Spec::depth_blocks));
+    } else if (layout_.taps == Taps::none) {
       sum_over_depth(at[Spec::a], {}, at[Spec::b]);
     } else {
       const Reg table = b_.variable(at[Spec::table]), weights = b_.variable(at[Spec::b]);
@@ -101,7 +110,7 @@ class Generator {
         sum_over_depth(rows.empty() ? b_.scalar_op(Op::add, at[Spec::a], b_.load_scalar({table})) : at[Spec::a], rows,
                        weights);
         b_.advance(table, pointer_bytes);
-        b_.advance(weights, layout_.b_tap_stride * float_bytes);
+        b_.advance(weights, layout_.b_bytes(layout_.b_tap_stride));
       });
     }
 
@@ -139,8 +148,8 @@ class Generator {
       a = b_.variable(a), b = b_.variable(b);
       b_.loop(b_.argument(Spec::depth_blocks), [&] {
         block(0);
-        b_.advance(a, Spec::unroll * layout_.a_depth_stride * float_bytes);
-        b_.advance(b, Spec::unroll * layout_.b_depth_stride * float_bytes);
+        b_.advance(a, Spec::unroll * layout_.a_bytes(layout_.a_depth_stride));
+        b_.advance(b, Spec::unroll * layout_.b_bytes(layout_.b_depth_stride));
       });
     } else {
       for (; done + Spec::unroll <= spec_.depth; done += Spec::unroll) block(done);
@@ -151,13 +160,15 @@ class Generator {
   /// One step of the depth. The shorter side of the tile waits in registers while the other goes by.
   void multiply_add(Reg a, const std::vector<Reg>& rows, Reg b, int k) {
     const auto load_a = [&](int row) {
-      const int64_t offset = k * layout_.a_depth_stride * float_bytes;
-      return b_.broadcast(f32, rows.empty() ? Address{a, offset + row * layout_.a_row_stride * float_bytes}
-                                            : Address{rows[row], offset, a});
+      const int64_t offset = k * layout_.a_bytes(layout_.a_depth_stride);
+      return b_.broadcast(arithmetic_.word_terms() > 1 ? s32 : arithmetic_.a,
+                          rows.empty() ? Address{a, offset + row * layout_.a_bytes(layout_.a_row_stride)}
+                                       : Address{rows[row], offset, a});
     };
     const auto load_b = [&](int vector) {
-      return b_.load(f32, {b, (k * layout_.b_depth_stride + vector * layout_.b_vector_stride) * float_bytes},
-                     layout_.b_padded ? lanes_ : lanes_of(vector));
+      return cpu::load_b(b_, arithmetic_,
+                         {b, layout_.b_bytes(k * layout_.b_depth_stride + vector * layout_.b_vector_stride)},
+                         layout_.b_padded ? lanes_ : lanes_of(vector));
     };
     const bool holds_b = vectors_ <= rows_;
     std::vector<Reg> held;
@@ -166,13 +177,18 @@ class Generator {
       const Reg passing = holds_b ? load_a(i) : load_b(i);
       for (int j = 0; j < std::ssize(held); ++j) {
         const Reg sum = sums_[holds_b ? i * vectors_ + j : j * vectors_ + i];
-        b_.update(sum, Op::fma, held[j], passing, sum);
+        if (arithmetic_.word_terms() == 1)
+          b_.update(sum, Op::fma, held[j], passing, sum);
+        else
+          b_.dot(sum, arithmetic_.a, holds_b ? passing : held[j], arithmetic_.widens_b() ? s16 : arithmetic_.b,
+                 holds_b ? held[j] : passing);
       }
     }
   }
 
   Builder& b_;
   const ProductLayout& layout_;
+  const Arithmetic& arithmetic_;
   const Spec& spec_;
   const int lanes_;
   const std::vector<OperandSteps> steps_;
@@ -185,11 +201,11 @@ class Generator {
 
 std::vector<OperandSteps> operand_steps(const ProductLayout& layout) {
   const bool lists = layout.taps == Taps::lists;
-  std::vector<OperandSteps> steps = {{lists ? 0 : layout.a_row_stride * float_bytes, 0},
-                                     {0, layout.b_vector_stride * float_bytes},
+  std::vector<OperandSteps> steps = {{lists ? 0 : layout.a_bytes(layout.a_row_stride), 0},
+                                     {0, layout.b_bytes(layout.b_vector_stride)},
                                      {layout.list_length * pointer_bytes, 0}};
   for (const Stream& stream : layout.epilogue.streams)
-    steps.push_back({stream.row_bytes(), stream.lane_bytes() * machine().lanes()});
+    steps.push_back({stream.row_bytes(), stream.lane_bytes() * layout.arithmetic.lanes()});
   return steps;
 }
 
@@ -197,7 +213,7 @@ KernelPointer tile_kernel(const ProductLayout& layout, const Spec& spec) {
   Key key;
   key << static_cast<int>(layout.taps) << layout.tap_count << layout.a_row_stride << layout.a_depth_stride
       << layout.b_depth_stride << layout.b_vector_stride << layout.b_tap_stride << layout.list_length << layout.b_padded
-      << layout.epilogue << spec.rows << spec.has_short << spec.wide_columns << spec.narrow_columns
+      << layout.epilogue << layout.arithmetic << spec.rows << spec.has_short << spec.wide_columns << spec.narrow_columns
       << (spec.depth > Spec::most_fixed_depth ? ~(spec.depth % Spec::unroll) : spec.depth) << spec.rows_first
       << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams;
   return cached_kernel(text("tile_{}x{}", spec.rows, std::max(spec.wide_columns, spec.narrow_columns)), key,

@@ -1,11 +1,13 @@
 // The kernel of every contraction: a tile of results held in registers, with rows of A broadcast against vectors of B.
 #pragma once
 
+#include "cpu/kernels/arithmetic.hpp"
 #include "cpu/kernels/emit.hpp"
 
 namespace kiln::cpu {
 
-/// How the operands of a product lie, in floats. The sum runs over taps, and within each over the depth.
+/// How the operands of a product lie, in the arithmetic's units. The sum runs over taps, and within each over the
+/// steps of the depth.
 struct ProductLayout {
   enum class Taps : uint8_t {
     none,
@@ -20,6 +22,17 @@ struct ProductLayout {
   int64_t list_length = 0;  ///< Of each row; the product may cover only some of its taps.
   bool b_padded = false;    ///< Whether B's last vector may be read whole.
   Epilogue epilogue;
+  Arithmetic arithmetic = {};
+
+  /// Gives B the strides of packed panels.
+  void use_panels(int64_t depth) {
+    b_depth_stride = arithmetic.panel_step();
+    b_tap_stride = depth * b_depth_stride;
+    b_vector_stride = tap_count * b_tap_stride;
+    b_padded = true;
+  }
+  int64_t a_bytes(int64_t stride) const { return stride * arithmetic.word_bytes(); }
+  int64_t b_bytes(int64_t stride) const { return stride * arithmetic.b_unit(); }
 };
 
 /// A kernel runs a grid of tiles, several times over. Tall rows of tiles come before those that are one row shorter,

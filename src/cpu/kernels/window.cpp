@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/errors.hpp"
+#include "cpu/kernels/arithmetic.hpp"
 #include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/window_kernel.hpp"
 
@@ -21,6 +22,7 @@ class WindowRoutine final : public TaskRoutine {
         last_(geometry_.kernel.size() - 1),
         lines_(without(subrange(extents_, 0, last_ + 2), 2U)) {
     const int line_axis = last_ + 2;
+    spec_.type = source_.dtype, spec_.zero_point = source_.zero_point;
     spec_.channel_lanes = has_channel_lanes(step);
     if (const auto* pooling = step.as<ops::Pooling>())
       spec_.reducer = pooling->reducer;
@@ -37,14 +39,14 @@ class WindowRoutine final : public TaskRoutine {
                         : geometry_.kernel[axis] > 1 || needs_clipping(axis))
         looped_axes_.push_back(axis);
     spec_.tap_loops = looped_axes_.size();
-    spec_.long_sums = spec_.reducer == expr::Reducer::sum &&
+    spec_.long_sums = is_float(spec_.type) && spec_.reducer == expr::Reducer::sum &&
                       element_count(geometry_.kernel) * std::max(spec_.group, 1) > 2 * Spec::terms_a_stretch;
     if (last_ > 0 && geometry_.strides[last_ - 1] == 1) line_spacing_ = geometry_.dilations[last_ - 1];
 
     // Over the extents, in bytes. The source moves by the stride for each output.
     steps_ = stream_steps(step);
-    steps_.insert(steps_.begin(),
-                  {in_bytes(source_.strides, f32), replaced(Dims::filled(extents_.size(), 0), 2U, float_bytes)});
+    steps_.insert(steps_.begin(), {in_bytes(source_.strides, source_.dtype),
+                                   replaced(Dims::filled(extents_.size(), 0), 2U, float_bytes)});
     for (int axis = 0; axis <= last_; ++axis) steps_[Spec::source][axis + 2] *= geometry_.strides[axis];
 
     choose_band();
@@ -74,7 +76,7 @@ class WindowRoutine final : public TaskRoutine {
     }
 
     // Planes go through the cache a few at a time, since their first and last lines are separate calls.
-    const int64_t plane_bytes = element_count(subrange(source_.shape, 2, last_ + 3)) * float_bytes;
+    const int64_t plane_bytes = element_count(subrange(source_.shape, 2, last_ + 3)) * size_of(source_.dtype);
     const int64_t batch = std::max<int64_t>(machine().l1_bytes / 4 / plane_bytes, 1);
     for (int64_t channel = channels.first; channel < channels.end; channel += batch) {
       arguments[Spec::first_outer_count] = std::min(batch, channels.end - channel);
@@ -105,7 +107,7 @@ class WindowRoutine final : public TaskRoutine {
   static constexpr int max_arguments = Spec::first_segment + 4 * most_unrolled_taps + 4 + 3 * graph::max_operands;
 
   int64_t touched_bytes() const {
-    return distinct_bytes(source_, source_.shape) + element_count(extents_) * float_bytes;
+    return distinct_bytes(source_, source_.shape) + element_count(extents_) * size_of(source_.dtype);
   }
 
   bool is_streamed() const { return touched_bytes() > machine().l3_bytes / 6; }
@@ -131,7 +133,7 @@ class WindowRoutine final : public TaskRoutine {
     arguments[Spec::lookahead] = lookahead_;
     int64_t weights_step = spec_.group * spec_.weights_pitch * float_bytes;
     for (int axis = last_, loop = spec_.tap_loops - 1; axis >= 0; weights_step *= geometry_.kernel[axis--]) {
-      const int64_t pixel_step = source_.strides[axis + 2] * float_bytes;
+      const int64_t pixel_step = source_.strides[axis + 2] * size_of(source_.dtype);
       arguments[spec_.address(Spec::source)] -= geometry_.pad_before[axis] * pixel_step;
       if (loop < 0 || looped_axes_[loop] != axis) continue;
       const Range taps = taps_of(axis, index[axis + 2]);
@@ -166,7 +168,7 @@ class WindowRoutine final : public TaskRoutine {
     return is_streamed() || collides ? cache_line : 1;
   }
 
-  int64_t line_bytes() const { return source_.shape.back() * spec_.channels * float_bytes; }
+  int64_t line_bytes() const { return source_.shape.back() * spec_.channels * size_of(source_.dtype); }
 
   /// Where a band's lines are prefetched, two bands share the second cache.
   void choose_band() {
@@ -232,7 +234,7 @@ class WindowRoutine final : public TaskRoutine {
           last_ == 0      ? reach + block_outputs_ * spec_.stride
           : axis == last_ ? geometry_.pad_before[axis]
                           : reach + (axis == last_ - 1 ? line_spacing_ + (band_ - 1) * line_spacing_ * line_stride : 0);
-      lookahead_ += pixels * source_.strides[axis + 2] * float_bytes;
+      lookahead_ += pixels * source_.strides[axis + 2] * size_of(source_.dtype);
     }
   }
 
@@ -274,10 +276,7 @@ class WindowRoutine final : public TaskRoutine {
 
 }  // namespace
 
-bool is_window(const ops::Step& step) {
-  const auto* conv = step.as<ops::Convolution>();
-  return step.as<ops::Pooling>() || (conv && has_small_groups(conv->groups, step.sources[1].shape));
-}
+bool is_window(const ops::Step& step) { return step.as<ops::Pooling>() || has_small_groups(step); }
 
 bool has_channel_lanes(const ops::Step& step) {
   const bool grouped = step.as<ops::Convolution>() && step.sources[1].shape[1] > 1;

@@ -16,7 +16,12 @@ constexpr int64_t least_output_lookahead = 2048;
 class Generator {
  public:
   Generator(Builder& builder, const Spec& spec)
-      : b_(builder), spec_(spec), lanes_(machine().lanes()), accumulator_(builder, spec.reducer, f32) {}
+      : b_(builder),
+        spec_(spec),
+        lanes_(machine().lanes()),
+        type_(expr::compute_type(spec.type)),
+        element_bytes_(size_of(spec.type)),
+        accumulator_(builder, spec.reducer, type_) {}
 
   void run() {
     Pointers pointers;
@@ -56,7 +61,7 @@ class Generator {
       const Spec::Segment& segment = spec_.segments[index];
       const auto step = [&](size_t i) {
         if (i < Spec::first_stream)
-          return bytes(i == Spec::source ? segment.outputs * spec_.stride * spec_.pixel_stride * float_bytes : 0);
+          return bytes(i == Spec::source ? segment.outputs * spec_.stride * spec_.pixel_stride * element_bytes_ : 0);
         return bytes(segment.outputs * (spec_.channel_lanes ? stream(i).row_bytes() : stream(i).lane_bytes()));
       };
       pointers = walk(b_.argument(Spec::first_segment + index), pointers, step,
@@ -68,7 +73,9 @@ class Generator {
     if (!spec_.channel_lanes) return block(segment, pointers, lanes_);
     const int width = spec_.block_vectors * lanes_;
     const auto step = [&](size_t i) {
-      return bytes(width * (i < Spec::first_stream ? float_bytes : stream(i).lane_bytes()));
+      return bytes(width * (i == Spec::source    ? element_bytes_
+                            : i == Spec::weights ? float_bytes
+                                                 : stream(i).lane_bytes()));
     };
     const Stream& output = spec_.epilogue.streams.back();
     const bool prefetches_output = ahead_ && !spec_.epilogue.bypasses_cache && output.row_stride == spec_.channels;
@@ -78,7 +85,7 @@ class Generator {
                                 : Reg{};
     const auto visit = [&](const Pointers& at, int channels) {
       // Two more pointers, which may be missing, go down the lines with the source's and the output's.
-      const int64_t fetched[] = {segment.outputs * spec_.prefetched_pixels * channels * float_bytes,
+      const int64_t fetched[] = {segment.outputs * spec_.prefetched_pixels * channels * element_bytes_,
                                  segment.outputs * channels * size_of(output.dtype)};
       const size_t count = at.size();
       Pointers all = at;
@@ -177,7 +184,7 @@ class Generator {
   }
 
   Address source_at(const Pointers& at, int64_t index) const {
-    return {at[Spec::source], index * spec_.pixel_stride * float_bytes};
+    return {at[Spec::source], index * spec_.pixel_stride * element_bytes_};
   }
   Address weights_at(const Pointers& at, int64_t tap, int member) const {
     return {at[Spec::weights], (tap * spec_.group + member) * spec_.weights_pitch * float_bytes};
@@ -188,9 +195,14 @@ class Generator {
       b_.prefetch(unfetched_.back(), 2);
     if (unfetched_.empty()) owed_ = 0;
   }
+  Reg centred(Reg x) {
+    return spec_.zero_point ? b_.op(Op::sub, s32, x, b_.constant(s32, static_cast<uint32_t>(spec_.zero_point))) : x;
+  }
   void take(Reg state, Reg x, Reg weight) {
     fetch(fetches_a_take_);
-    if (weight)
+    if (weight && type_ == s32)
+      b_.dot(state, s16, weight, s16, x);
+    else if (weight)
       b_.update(state, Op::fma, weight, x, state);
     else
       accumulator_.add(state, x);
@@ -203,7 +215,7 @@ class Generator {
                   room = std::max<int64_t>(machine().vector_registers - std::ssize(slots) * spec_.block_vectors - 1, 1);
     const int64_t batch = spec_.group ? ceil_div(taps, ceil_div(taps, room)) : taps;
     const int channels = slots[0].lanes;
-    const int64_t offset = slots[0].first_lane * float_bytes;
+    const int64_t channel = slots[0].first_lane;
     std::vector<int> same_member(lanes_);
     for (int lane = 0; lane < lanes_ && spec_.group; ++lane)
       same_member[lane] = lane / spec_.group * spec_.group + member;
@@ -211,13 +223,15 @@ class Generator {
     for (int64_t first = 0; first < taps; first += batch) {
       std::map<int64_t, std::vector<std::pair<Reg, Reg>>> uses;
       for (int64_t tap = first; tap < std::min(first + batch, taps); ++tap) {
-        const Reg weight = spec_.group ? b_.load(f32, weights_at(at, tap, member) + offset, channels) : Reg{};
+        const Reg weight =
+            spec_.group ? b_.load(type_, weights_at(at, tap, member) + channel * float_bytes, channels) : Reg{};
         for (int64_t output = segment.inside[tap].first; output < segment.inside[tap].end; ++output)
           uses[output * spec_.stride + tap * spec_.dilation].emplace_back(slots[output].value, weight);
       }
       for (const auto& [index, users] : uses) {
-        Reg x = spec_.group == lanes_ ? b_.broadcast(f32, source_at(at, index) + (offset + member * float_bytes))
-                                      : b_.load(f32, source_at(at, index) + offset, channels);
+        const Address address = source_at(at, index) + channel * element_bytes_;
+        Reg x = centred(spec_.group == lanes_ ? b_.broadcast(spec_.type, address + member * element_bytes_)
+                                              : b_.load(spec_.type, address, channels));
         if (spec_.group > 1 && spec_.group < lanes_) x = b_.shuffle(x, same_member);
         for (const auto& [state, weight] : users) take(state, x, weight);
       }
@@ -226,34 +240,35 @@ class Generator {
 
   Reg load_pixels(Address address, int count) {
     if (spec_.stride != 2 || spec_.pixel_stride != 1 || 2 * count <= lanes_)
-      return load(b_, {f32, address, count, spec_.stride * spec_.pixel_stride});
+      return load(b_, {spec_.type, address, count, spec_.stride * spec_.pixel_stride});
     // Every other pixel: the first vector has the first ones in its even lanes, and the last the rest in its odd lanes.
     const int last_start = 2 * count - 1 - lanes_;
     std::vector<uint64_t> is_even(lanes_);
     std::vector<int> order(count);
     for (int lane = 0; lane < lanes_; lane += 2) is_even[lane] = 0xffffffff;
     for (int i = 0; i < count; ++i) order[i] = 2 * i < lanes_ ? 2 * i : 2 * i - last_start;
-    const Reg first = b_.load(f32, address, lanes_), last = b_.load(f32, address + last_start * float_bytes, lanes_);
-    return b_.shuffle(b_.op(Op::select, f32, b_.constant_lanes(s32, is_even), first, last), order);
+    const Reg first = b_.load(spec_.type, address, lanes_),
+              last = b_.load(spec_.type, address + last_start * element_bytes_, lanes_);
+    return b_.shuffle(b_.op(Op::select, type_, b_.constant_lanes(s32, is_even), first, last), order);
   }
 
   void taps_over_pixels(const Spec::Segment& segment, const std::vector<Epilogue::Slot>& slots, const Pointers& at) {
     for (int64_t tap = 0; tap < std::ssize(segment.inside); ++tap) {
-      const Reg weight = spec_.group ? b_.broadcast(f32, weights_at(at, tap, 0)) : Reg{};
+      const Reg weight = spec_.group ? b_.broadcast(type_, weights_at(at, tap, 0)) : Reg{};
       for (const Epilogue::Slot& slot : slots) {
         const auto lane_of = [&](int64_t output) {
           return static_cast<int>(std::clamp<int64_t>(output - slot.first_lane, 0, slot.lanes));
         };
         const int first = lane_of(segment.inside[tap].first), end = lane_of(segment.inside[tap].end);
         if (first >= end) continue;
-        Reg x =
-            load_pixels(source_at(at, (slot.first_lane + first) * spec_.stride + tap * spec_.dilation), end - first);
+        Reg x = centred(
+            load_pixels(source_at(at, (slot.first_lane + first) * spec_.stride + tap * spec_.dilation), end - first));
         if (first > 0) {
           std::vector<int> shifted(lanes_);
           std::iota(shifted.begin() + first, shifted.end(), 0);
           x = b_.shuffle(x, shifted);
         }
-        take(slot.value, end - first < slot.lanes ? keep_lanes(b_, f32, x, first, end, accumulator_.identity()) : x,
+        take(slot.value, end - first < slot.lanes ? keep_lanes(b_, type_, x, first, end, accumulator_.identity()) : x,
              weight);
       }
     }
@@ -262,6 +277,8 @@ class Generator {
   Builder& b_;
   const Spec& spec_;
   const int lanes_;
+  const DType type_;
+  const int64_t element_bytes_;
   const Accumulator accumulator_;
   Reg ahead_;
   std::vector<std::pair<Reg, int64_t>> fetches_;  ///< The lines to fetch in each turn of the block's loops over taps.
@@ -273,9 +290,10 @@ class Generator {
 
 KernelPointer window_kernel(const Spec& spec) {
   Key key;
-  key << spec.channel_lanes << static_cast<int>(spec.reducer) << spec.group << spec.channels << spec.weights_pitch
-      << spec.block_vectors << spec.stride << spec.dilation << spec.pixel_stride << spec.tap_loops << spec.long_sums
-      << spec.prefetched_pixels << spec.turns << spec.epilogue << std::ssize(spec.segments);
+  key << static_cast<int>(spec.type) << spec.zero_point << spec.channel_lanes << static_cast<int>(spec.reducer)
+      << spec.group << spec.channels << spec.weights_pitch << spec.block_vectors << spec.stride << spec.dilation
+      << spec.pixel_stride << spec.tap_loops << spec.long_sums << spec.prefetched_pixels << spec.turns << spec.epilogue
+      << std::ssize(spec.segments);
   for (const Spec::Segment& segment : spec.segments) {
     key << segment.outputs;
     for (const Range& range : segment.inside) key << range.first << range.end;

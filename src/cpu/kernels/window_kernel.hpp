@@ -22,11 +22,13 @@ struct WindowKernelSpec {
   /// channels.
   bool channel_lanes = true;
   expr::Reducer reducer = expr::Reducer::sum;
+  DType type = f32;  ///< The source's.
+  int zero_point = 0;
   int group = 0;  ///< Channels in a group; 0 for pooling, which has no weights.
   int64_t channels = 0, weights_pitch = 0;
   int block_vectors = 1;  ///< Of channels.
   int64_t stride = 1, dilation = 1;
-  int64_t pixel_stride = 0;  ///< Of the source, in floats.
+  int64_t pixel_stride = 0;  ///< Of the source, in elements.
   int tap_loops = 0;
   bool long_sums = false;  ///< Whether sums are set aside after each stretch of terms, so as not to drift.
   static constexpr int64_t terms_a_stretch = 128;
