@@ -33,6 +33,15 @@ TEST(Levels, SmallNetwork) {
   });
 }
 
+TEST(Levels, FewQueries) {
+  for_each_seed(1, [](Random& random) {
+    const Arrays inputs = {random.array(f16, {2, 1, 21}), random.array(f16, {1, 19, 21}),
+                           random.array(f16, {1, 19, 21})};
+    check(
+        random, inputs, [](const auto& x) { return attention(x[0], x[1], x[2]); }, attention_bound);
+  });
+}
+
 /// inner_loops.py looks at the kernels that this generates.
 TEST(Levels, DenseProduct) {
   for_each_seed(1, [](Random& random) {

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/errors.hpp"
+#include "cpu/kernels/few_queries.hpp"
 #include "cpu/kernels/loops.hpp"
 #include "cpu/kernels/product.hpp"
 #include "expr/codes.hpp"
@@ -18,6 +19,8 @@ using expr::Expr;
 using expr::Reducer;
 using ops::Access;
 using Zeros = ops::Attention::Zeros;
+
+constexpr int64_t keys_for_many = 256, keys_for_few = 512;  // The most in a block, by the count of queries.
 
 enum SourceIndex { queries_source, keys_source, values_source, first_score_source };
 
@@ -44,8 +47,8 @@ std::unique_ptr<const LoopsRoutine> copier(const Dims& extents, const Access& fr
 }
 
 /// With many queries, a vector holds queries: the scores are k q', keys are broadcast where they lie, and the softmax
-/// needs no sums across lanes. With few, a vector holds keys, and each score is a dot product. The products read
-/// narrow keys and values from an f32 copy of the block at hand.
+/// needs no sums across lanes; narrow keys and values are widened a block at a time. With few, a vector holds keys, and
+/// each score is a dot product.
 class AttentionRoutine final : public TaskRoutine {
  public:
   AttentionRoutine(const ops::Step& step, int threads)
@@ -70,16 +73,15 @@ class AttentionRoutine final : public TaskRoutine {
     lay_out_scratch();
     if (nest_.cached) {
       // The blocks depend on the length, so they are made as they are met. None stashes more than 8 vectors a key.
-      stash_at_ = reserve_scratch(8 * std::max(key_block_, depth_) * machine().vector_bytes);
+      stash_at_ = reserve_scratch(8 * key_block_ * machine().vector_bytes);
       return;
     }
     for (int64_t query = 0; query < queries_; query += query_block_)
-      for_each_key_block(query, 0, {0, keys_}, [&](int64_t, const Shape& shape) {
+      for_each_key_block(query, 0, {0, keys_}, [&](int64_t, int64_t, const Shape& shape) {
         if (!blocks_.contains(shape)) blocks_.emplace(shape, make_block(shape));
       });
     int64_t stash = 0;
-    for (const auto& [shape, block] : blocks_)
-      stash = std::max({stash, block.softmax->scratch_bytes, block.dots ? block.dots->scratch_bytes : 0});
+    for (const auto& [shape, block] : blocks_) stash = std::max(stash, block.softmax->scratch_bytes);
     stash_at_ = reserve_scratch(stash);
   }
 
@@ -109,19 +111,25 @@ class AttentionRoutine final : public TaskRoutine {
       routine->run_all(std::array{address(source, key, 0), scales, scratch + place}.data(), 0);
       return scratch + place;
     };
-    int64_t past = 0;
-    Range keys{0, keys_};
+    int64_t past = 0, length = keys_;
     if (nest_.cached) {
       const DType type = sources_.back().dtype;
       past = expr::integer_of(
           type, expr::load_element(type, reinterpret_cast<const void*>(address(sources_.size() - 1, 0, 0))));
-      keys.end = std::min(past + new_keys_, keys_);
-      if (is_partial_) keys = part_of_cache(keys.end, batch_[0], index[0]);
+      length = std::min(past + new_keys_, keys_);
     }
-    for_each_key_block(query, past, keys, [&](int64_t key, const Shape& shape) {
+    const Range keys = nest_.cached && is_partial_ ? part_of_cache(length, batch_[0], index[0]) : Range{0, length};
+    for_each_key_block(query, past, keys, [&](int64_t key, int64_t count, const Shape& shape) {
       const std::shared_ptr<const Block> met = nest_.cached ? meet_block(shape) : nullptr;
       const Block& block = met ? *met : blocks_.at(shape);
       const Pointer scores = scratch + scores_at_;
+      const auto stream_rows = [&](const Kernel& kernel, size_t source, const std::array<Pointer, 4>& streams) {
+        const size_t scales = nest_.scaled ? scales_of(source) : source;
+        const auto step = [&](size_t which) { return row_stride(sources_[which]) * size_of(sources_[which].dtype); };
+        kernel(std::array{count, ceil_div(count, FewQueriesSpec::keys_a_group), address(source, key, 0), step(source),
+                          address(scales, key, 0), step(scales), scores, streams[0], streams[1], streams[2], streams[3]}
+                   .data());
+      };
       if (query_lanes_) {
         if (shape.is_first && shape.queries != lanes_for(shape.queries))  // Stale bytes could be denormal, and slow.
           std::memset(reinterpret_cast<void*>(scratch + queries_at_), 0, maxima_at_ - queries_at_);
@@ -136,24 +144,26 @@ class AttentionRoutine final : public TaskRoutine {
         at[stream] = scores;
         block.scores.run(at, address(values_source, key, 0));
       } else {
-        Pointer at[graph::max_operands] = {address(queries_source, query, 0), address(keys_source, key, 0)};
-        for (size_t i = first_score_source; i < scores_end_; ++i) at[i - 1] = address(i, query, key);
-        if (nest_.scaled) at[scores_end_ - 1] = address(scales_of(keys_source), key, 0);
-        at[scores_end_ - 1 + nest_.scaled] = scores;
-        block.dots->run_all(at, scratch + stash_at_);
+        stream_rows(*block.dots, keys_source, {address(queries_source, query, 0)});
       }
 
       const Pointer maxima = scratch + maxima_at_, totals = scratch + totals_at_, decays = scratch + decays_at_,
-                    sums = scratch + sums_at_;
-      const int64_t last_seen = shape.crosses_diagonal ? past + query : key + shape.keys - 1;
-      block.softmax->run_all(std::array{scores, maxima, totals, key, last_seen, scores, maxima, totals, decays}.data(),
-                             scratch + stash_at_);
+                    sums = scratch + sums_at_, result = shape.is_last ? output(0, query) : sums;
+      Pointer at[graph::max_operands + 4];
+      Pointer* free =
+          std::ranges::copy(
+              std::array{scores, maxima, totals, key, shape.crosses_diagonal ? past + query : key + count - 1}, at)
+              .out;
+      for (size_t i = first_score_source; i < scores_end_ && !query_lanes_; ++i) *free++ = address(i, query, key);
+      std::ranges::copy(std::array{scores, maxima, totals, decays}, free);
+      block.softmax->run_all(at, scratch + stash_at_);
+      if (!query_lanes_) return stream_rows(*block.sums, values_source, {sums, decays, totals, result});
 
       const Pointer values = rows_at(block.values.get(), values_source, key, values_at_);
       const bool queries_come_next = shape.is_last && query + shape.queries < queries_;
-      const Pointer next = queries_come_next ? address(queries_source, query + shape.queries, 0)
-                                             : address(keys_source, key + shape.keys, 0);
-      block.weighted_sum.run({scores, values, 0, sums, decays, totals, shape.is_last ? output(0, query) : sums}, next);
+      const Pointer next =
+          queries_come_next ? address(queries_source, query + shape.queries, 0) : address(keys_source, key + count, 0);
+      block.weighted_sum.run({scores, values, 0, sums, decays, totals, result}, next);
     });
     for (int64_t i = 0; is_partial_ && i < std::min(query_block_, queries_ - query); ++i) {
       const bool is_empty = keys.size() <= 0;
@@ -176,9 +186,10 @@ class AttentionRoutine final : public TaskRoutine {
     auto operator<=>(const Shape&) const = default;  // NOLINT(modernize-use-nullptr): clang-tidy 14 sees a 0 here.
   };
   struct Block {
-    std::unique_ptr<const LoopsRoutine> queries, keys, dots, softmax, values;
+    std::unique_ptr<const LoopsRoutine> queries, keys, softmax, values;
     std::vector<std::unique_ptr<const LoopsRoutine>> masks;  ///< Transposes, where a score's operand needs one.
     Product scores, weighted_sum;
+    KernelPointer dots, sums;  ///< Their stand-ins, for few queries.
     static size_t bytes() { return 16 << 10; }
   };
 
@@ -207,7 +218,7 @@ class AttentionRoutine final : public TaskRoutine {
   /// The blocks of keys fix the order of the sums, so they depend on the problem alone.
   void choose_blocks(int threads) {
     const int64_t lanes = machine().lanes(), heads = element_count(batch_);
-    query_lanes_ = 2 * queries_ >= lanes;
+    query_lanes_ = 2 * queries_ > lanes || (2 * queries_ == lanes && depth_ > 128);
     const auto even_blocks = [](int64_t total, int64_t most, int64_t multiple) {
       return round_up(ceil_div(total, ceil_div(total, most)), multiple);
     };
@@ -218,13 +229,16 @@ class AttentionRoutine final : public TaskRoutine {
             ? unit
             : 2 * unit;
     if (query_lanes_ && !nest_.causal) query_block_ = even_blocks(queries_, query_block_ * 4 / 3, 2 * lanes);
-    key_block_ = nest_.causal ? 4 * unit : even_blocks(keys_, query_lanes_ ? 256 : 2048, 4);
-    if (nest_.cached || sources_[values_source].dtype != f32) key_block_ = std::min<int64_t>(key_block_, 256);
+    key_block_ = nest_.causal ? 4 * unit : even_blocks(keys_, query_lanes_ ? keys_for_many : keys_for_few, 4);
+    if (nest_.cached) key_block_ = query_lanes_ ? keys_for_many : keys_for_few;
     tasks = heads * ceil_div(queries_, query_block_);
     threaded = wanted_tasks(static_cast<double>(heads * std::max(queries_, lanes / 2)) *
                                 static_cast<double>(keys_ * (depth_ + width_)) / static_cast<double>(2 * lanes),
                             threads) > 1;
   }
+
+  /// Whole vectors of scores, with the excess masked, spare a growing cache new code for each length.
+  bool rounds_keys() const { return nest_.cached && !query_lanes_ && scores_end_ == first_score_source; }
 
   template <class Visit>
   void for_each_key_block(int64_t query, int64_t past, Range range, const Visit& visit) const {
@@ -232,14 +246,15 @@ class AttentionRoutine final : public TaskRoutine {
                   end = nest_.causal ? std::min(range.end, past + query + queries) : range.end;
     for (int64_t key = range.first; key < end; key += key_block_) {
       const int64_t keys = std::min(key_block_, end - key);
-      visit(key,
-            Shape{queries, keys, key == range.first, key + keys == end, nest_.causal && key + keys - 1 > past + query});
+      visit(key, keys,
+            Shape{queries, rounds_keys() ? round_up(keys, machine().lanes()) : keys, key == range.first,
+                  key + keys == end, nest_.causal && key + keys - 1 > past + query});
     }
   }
 
   void lay_out_scratch() {
     const auto padded = [](int64_t floats) { return odd_lines(floats * float_bytes) / float_bytes; };
-    pitch_ = padded(query_lanes_ ? query_block_ : key_block_);
+    pitch_ = padded(query_lanes_ ? query_block_ : keys_for_few);
     score_strides_ = query_lanes_ ? Dims{1, pitch_} : Dims{pitch_, 1};
     const int64_t score_bytes = (query_lanes_ ? key_block_ : query_block_) * pitch_ * float_bytes;
     scores_at_ = reserve_scratch(score_bytes);
@@ -252,8 +267,9 @@ class AttentionRoutine final : public TaskRoutine {
     sums_pitch_ = padded(width_);
     copies_keys_ = query_lanes_ && sources_[keys_source].dtype != f32;
     keys_at_ = reserve_scratch(copies_keys_ ? key_block_ * depth_ * float_bytes : 0);
-    copies_values_ = sources_[values_source].dtype != f32 || (query_lanes_ && queries_ > 3 * machine().lanes() &&
-                                                              row_stride(sources_[values_source]) > sums_pitch_);
+    copies_values_ =
+        query_lanes_ && (sources_[values_source].dtype != f32 ||
+                         (queries_ > 3 * machine().lanes() && row_stride(sources_[values_source]) > sums_pitch_));
     values_at_ = reserve_scratch(copies_values_ ? key_block_ * sums_pitch_ * float_bytes : 0);
   }
 
@@ -263,9 +279,7 @@ class AttentionRoutine final : public TaskRoutine {
   /// Each product fetches the block that the other will want next, if that is one run of memory.
   int64_t prefetch_bytes(SourceIndex index, const Shape& shape) const {
     const ops::Source& source = sources_[index];
-    return row_stride(source) == source.shape.back() && query_lanes_
-               ? shape.keys * row_stride(source) * size_of(source.dtype)
-               : 0;
+    return row_stride(source) == source.shape.back() ? shape.keys * row_stride(source) * size_of(source.dtype) : 0;
   }
 
   bool needs_transpose(const Access& operand) const { return query_lanes_ && row_stride(operand) != 0; }
@@ -279,11 +293,18 @@ class AttentionRoutine final : public TaskRoutine {
 
   Block make_block(const Shape& shape) const {
     Block block;
-    if (query_lanes_)
-      make_scores_by_product(shape, block);
-    else
-      make_scores_by_dots(shape, block);
     block.softmax = std::make_unique<const LoopsRoutine>(softmax_step(shape), 1);
+    if (!query_lanes_) {
+      const ops::Source &q = sources_[queries_source], &k = sources_[keys_source], &v = sources_[values_source];
+      const auto spec = [&](const ops::Source& rows) {
+        return FewQueriesSpec{
+            static_cast<int>(queries_), rows.shape.back(), rows.dtype, nest_.format, nest_.scaled, pitch_};
+      };
+      block.dots = scores_kernel(spec(k), {q.dtype, queries_ > 1 ? row_stride(q) : 0, 1});
+      block.sums = weighted_sum_kernel(spec(v), sum_epilogue(shape));
+      return block;
+    }
+    make_scores_by_product(shape, block);
 
     if (copies_values_) block.values = rows_copier(values_source, shape, sums_pitch_);
     const ProductLayout layout{.a_row_stride = score_strides_[0],
@@ -321,45 +342,29 @@ class AttentionRoutine final : public TaskRoutine {
                            {Product::Order::rows_first, true, prefetch_bytes(values_source, shape)});
   }
 
-  void make_scores_by_dots(const Shape& shape, Block& block) const {
-    ops::Step step{ops::Loops{4U}, {shape.queries, shape.keys, depth_}};
-    const ops::Source &q = sources_[queries_source], &k = sources_[keys_source];
-    step.inputs = {in_memory(q.dtype, {row_stride(q), 0, 1}), in_memory(k.dtype, {0, row_stride(k), 1})};
-    for (size_t i = first_score_source; i < scores_end_; ++i)
-      step.inputs.push_back(in_memory(sources_[i].dtype, {row_stride(sources_[i]), sources_[i].strides.back(), 0}));
-    step.outputs = {in_memory(f32, joined(score_strides_, {0}))};
-    expr::Formula& formula = step.formula;
-    const Expr query = formula.load(0, q.dtype);
-    Expr dot = reduce(Reducer::sum, query * convert(decode(formula.load(1, k.dtype), nest_.format), f32));
-    if (nest_.scaled) {
-      dot = dot * formula.load(static_cast<int>(step.inputs.size()), f32);
-      step.inputs.push_back(in_memory(f32, {0, row_stride(sources_[scales_of(keys_source)]), 0}));
-    }
-    formula.results = {formula
-                           .import(nest_.score,
-                                   [&](int, expr::Node node) {
-                                     if (node.op == expr::Op::load && node.bits++ == 0) return dot;
-                                     return formula.add(node);
-                                   })[0]
-                           .id};
-    block.dots = std::make_unique<const LoopsRoutine>(std::move(step), 1);
-  }
-
   /// Turns scores into weights, in place, and updates each query's maximum and total. The decay is the factor by which
   /// what was summed under the old maximum shrinks. After the last block, the total is replaced by its reciprocal.
   ops::Step softmax_step(const Shape& shape) const {
     const Access scores = in_memory(f32, score_strides_), per_query = in_memory(f32, {1, 0});
-    // Whole vectors of keys, with the excess masked, spare a growing cache new code for each length.
-    const bool masks_excess = nest_.cached && !query_lanes_;
+
     ops::Step step{ops::Loops{2U},
-                   {lanes_for(shape.queries), masks_excess ? round_up(shape.keys, machine().lanes()) : shape.keys},
+                   {lanes_for(shape.queries), shape.keys},
                    {},
                    {},
                    {scores, per_query, per_query, {.strides = {0, 1}}, {.strides = {shape.crosses_diagonal, 0}}},
                    {scores, per_query, per_query, per_query}};
     expr::Formula& formula = step.formula;
     Expr score = formula.load(0, f32);
-    if (shape.crosses_diagonal || masks_excess)
+    if (!query_lanes_) {
+      const uint64_t shift = step.inputs.size() - 1;
+      for (const ops::Source& mask : std::span(sources_).first(scores_end_).subspan(first_score_source))
+        step.inputs.push_back(in_memory(mask.dtype, {row_stride(mask), mask.strides.back()}));
+      score = formula.import(nest_.score, [&](int, expr::Node node) {
+        if (node.op == expr::Op::load && node.bits > 0) node.bits += shift;
+        return formula.add(node);
+      })[0];
+    }
+    if (shape.crosses_diagonal || rounds_keys())
       score = select(formula.position(3, s32) <= formula.position(4, s32), score, -INFINITY);
     const Expr old_maximum = shape.is_first ? score.like(-INFINITY) : formula.load(1, f32);
     const Expr maximum = max_or_second(reduce(Reducer::fast_max, score), old_maximum);
