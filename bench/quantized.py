@@ -1,5 +1,6 @@
 """Quantized ONNX models, beside ONNX Runtime."""
 
+import logging
 import shutil
 from dataclasses import dataclass
 from functools import partial
@@ -73,6 +74,7 @@ def export(name: str, folder: Path, shapes: dict[str, list[Any]]) -> Path:
     path, network = folder / f"{name}.onnx", VARIANTS[name][0]
     if path.exists():
         return path
+    logging.disable(logging.WARNING)  # The quantizers report on each weight.
     source, unfinished = architectures.export(network, folder), path.with_suffix(".partial")
     if name == "minilm-int8":
         from huggingface_hub import hf_hub_download

@@ -56,6 +56,11 @@ def test_the_manuals_python(repository, output_of):
     assert "conv" in output_of(sys.executable, "-c", code_blocks(repository / "docs/python.md", "python"))
 
 
+def test_the_decoding_manuals_python(repository, output_of):
+    code = code_blocks(repository / "docs/decoding.md", "python") + "print(y.min(), cache[:, :, :10].min())"
+    assert output_of(sys.executable, "-c", code).split() == ["1.0", "1.0"]
+
+
 def test_resnet50_example(repository, output_of):
     assert "ONNX Runtime's speed" in output_of(sys.executable, repository / "examples/resnet50.py", "--rounds", 1)
 
