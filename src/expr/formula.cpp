@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/errors.hpp"
+#include "expr/codes.hpp"
 #include "expr/scalar.hpp"
 
 namespace kiln::expr {
@@ -47,6 +48,33 @@ Expr extreme(Op op, Term a, Term b) {
   return select(is_nan(first), first, binary(op, first, second));
 }
 
+/// Bounds on a node's value, from its clamps by constants. If both are finite, it is no NaN.
+Limits bounds_of(const std::vector<Node>& nodes, int id) {
+  constexpr Limits unknown = {-INFINITY, INFINITY};
+  const Node& node = nodes[id];
+  if (node.op == Op::narrow && is_integer(static_cast<DType>(node.bits)))
+    return limits_of(static_cast<DType>(node.bits));
+  const bool by_constant = node.arity() == 2 && nodes[node.args[1]].op == Op::constant;
+  const double number = by_constant ? number_of(node.type, nodes[node.args[1]].bits) : 0;
+  if (!(std::abs(number) < 0x1p20)) return unknown;
+  if (by_constant && node.op == Op::max) return {number, INFINITY};
+  if (node.op != Op::round && node.op != Op::convert && !(by_constant && (node.op == Op::min || node.op == Op::add)))
+    return unknown;
+  const auto [low, high] = bounds_of(nodes, node.args[0]);
+  if (node.op == Op::min) return {std::min(low, number), number};
+  return low > -0x1p20 && high < 0x1p20 ? Limits{std::floor(low + number), std::ceil(high + number)} : unknown;
+}
+
+/// An earlier node that has the same value, or -1. These arise where a `quantize` meets its store or a `dequantize`.
+int same_value(const std::vector<Node>& nodes, const Node& node) {
+  if (node.type != s32) return -1;
+  if (node.op == Op::sub && nodes[node.args[0]].op == Op::add && nodes[node.args[0]].args[1] == node.args[1])
+    return nodes[node.args[0]].args[0];
+  if (node.op != Op::narrow) return -1;
+  const Limits bounds = bounds_of(nodes, node.args[0]), limits = limits_of(static_cast<DType>(node.bits));
+  return bounds.lowest >= limits.lowest && bounds.highest <= limits.highest ? node.args[0] : -1;
+}
+
 }  // namespace
 
 double Expr::number() const { return number_of(type(), node().bits); }
@@ -62,6 +90,8 @@ Expr Formula::add(const Node& node) {
     return add({.type = node.type, .bits = evaluate(node, nodes[node.args[0]].type, value(0), value(1), value(2))});
   }
   if (node.op == Op::select && is_constant(node.args[0])) return at(node.args[nodes[node.args[0]].bits ? 1 : 2]);
+
+  if (const int same = same_value(nodes, node); same >= 0) return at(same);
 
   // An equal node can only come after its arguments.
   const auto found = std::find(nodes.begin() + (std::ranges::max(node.args) + 1), nodes.end(), node);

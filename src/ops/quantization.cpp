@@ -24,15 +24,29 @@ class Quantize final : public Quantizer {
   TensorType infer(Arguments arguments) const override { return {dtype_, checked_shape(arguments)}; }
 
   Field lower(const Lowering& lowering) const override {
-    return combine_in_groups(lowering.schedule, lowering.fields, axis, group, dtype_, [&](FieldBuilder&, auto x) {
+    Schedule& schedule = lowering.schedule;
+    Field codes = combine_in_groups(schedule, lowering.fields, axis, group, dtype_, [&](FieldBuilder&, auto x) {
       const DType type = dtype_ == s32 || x[0].type() == f64 ? f64 : f32;  // It has to hold the limits.
       const auto [lowest, highest] = expr::limits_of(dtype_);
       Expr steps = convert(x[0], type) / convert(x[1], type);
+      if (x.size() > 2 && x[2].is_constant() && x[2].type() == s32 && std::abs(x[2].number()) <= UINT16_MAX &&
+          !expr::is_float_code(dtype_)) {
+        // Added last, a zero point cancels against that of a `dequantize` in the same step.
+        const double zero = x[2].number();
+        return encode(convert(round(min_or_second(max_or_second(steps, lowest - zero), highest - zero)), s32) + x[2],
+                      dtype_);
+      }
       if (!expr::is_float_code(dtype_)) steps = round(steps);
       if (x.size() > 2) steps = steps + convert(x[2], type);
       if (expr::is_float_code(dtype_)) return encode(clamp(steps, lowest, highest), dtype_);
       return encode(min_or_second(max_or_second(steps, lowest), highest), dtype_);
     });
+    // Where two nests' results meet, one has to wait in memory, and it should do so as codes and not as sums.
+    if (!codes.reduces && schedule.reads_awaited_buffer(codes)) {
+      codes.nodes.push_back(schedule.current_node);
+      schedule.buffers[schedule.store(codes).buffer].awaits_epilogue = true;
+    }
+    return codes;
   }
 
  private:
