@@ -36,7 +36,7 @@ include(cmake/dependencies.cmake)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(kiln_core OBJECT ${core_sources})
 target_include_directories(kiln_core PUBLIC include src)
-target_link_libraries(kiln_core PUBLIC fmt::fmt OpenMP::OpenMP_CXX $<TARGET_NAME_IF_EXISTS:xbyak::xbyak>)
+target_link_libraries(kiln_core PUBLIC fmt::fmt OpenMP::OpenMP_CXX $<TARGET_NAME_IF_EXISTS:xbyak::xbyak> opencl::opencl ${CMAKE_DL_LIBS})
 set_source_files_properties(src/api/device.cpp PROPERTIES COMPILE_DEFINITIONS KILN_VERSION="${PROJECT_VERSION}")
 
 add_library(kiln SHARED)

@@ -48,6 +48,14 @@ else()
   kiln_download(protozero mapbox/protozero v1.7.1 HEADERS include)
 endif()
 
+# Only the headers: the driver is opened at run time.
+find_path(OPENCL_INCLUDE_DIR CL/cl.h)
+if(OPENCL_INCLUDE_DIR)
+  kiln_header_library(opencl ${OPENCL_INCLUDE_DIR})
+else()
+  kiln_download(opencl KhronosGroup/OpenCL-Headers v2024.10.24 HEADERS .)
+endif()
+
 if(KILN_BUILD_TESTS)
   kiln_dependency(GTest 1.11 google/googletest v1.14.0)
 endif()

@@ -1,7 +1,7 @@
 // For frameworks that embed Kiln.
 #pragma once
 
-#include <kiln/error.hpp>
+#include <kiln/device.hpp>
 
 namespace kiln {
 
@@ -21,5 +21,13 @@ class KILN_API Executor {
   /// Calls task(0) to task(count - 1) and returns when all have finished.
   virtual void run(int count, Task task) = 0;
 };
+
+/// The device that stands for a cl_command_queue's own device and context, so that programs work on that context's
+/// buffers. The first queue given for a context becomes the device's own, and both are kept until the process ends.
+KILN_API Device opencl_device_of(void* queue);
+
+/// Where a device's work goes when no queue is given: an in-order cl_command_queue, from which its context can be had,
+/// or CUDA's null stream.
+KILN_API void* default_queue(Device device);
 
 }  // namespace kiln

@@ -20,6 +20,10 @@ struct CompileOptions {
   bool keep_channels_last = false;
   /// Denormal inputs and results count as zero, which is faster on some CPUs.
   bool flush_denormals = false;
+  /// On a GPU: time each step's strategies when it is planned, and remember the quickest on disk.
+  bool tune = false;
+  /// On a GPU: words from a step's plan, such as "tile=64x64 split=2". Each step that has such a strategy takes it.
+  std::string strategy = {};
 };
 
 /// An input or output of a program. Its shape may hold `dynamic` sizes.
@@ -46,6 +50,8 @@ struct StepInfo {
 struct RunOptions {
   Executor* executor = nullptr;              ///< Where threads come from; by default, OpenMP.
   std::vector<StepInfo>* profile = nullptr;  ///< Receives each step with its time.
+  /// On a GPU: the CUDA stream or in-order cl_command_queue that takes the work; by default, the device's own.
+  void* queue = nullptr;
 };
 
 /// A list of tensors for the length of one call: braces, a vector, an array or a span of views.
@@ -61,10 +67,12 @@ class KILN_API Program {
   class Impl;
   explicit Program(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
 
+  Device device() const;
   const std::vector<Port>& inputs() const;
   const std::vector<Port>& outputs() const;
 
   /// Writes into the caller's tensors, which may have any strides and may overlap the inputs.
+  /// On a GPU it returns once the work is queued.
   void run(Views inputs, Views outputs, const RunOptions& options = {}) const;
   /// Allocates the outputs, row-major, and returns them.
   std::vector<Tensor> run(Views inputs) const { return run_with(inputs, {}); }

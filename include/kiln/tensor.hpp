@@ -9,11 +9,13 @@ namespace kiln {
 
 /// Somebody else's memory, seen as a tensor. Strides count elements and may be zero or negative.
 struct View {
-  void* data = nullptr;  ///< The element whose indices are all 0, aligned to its own size.
+  /// The element whose indices are all 0, aligned to its own size. On OpenCL, the cl_mem that holds it.
+  void* data = nullptr;
   DType dtype = f32;
   Dims shape;
   Dims strides;
   Device device;
+  int64_t offset = 0;  ///< On OpenCL alone: that element's place in the cl_mem, in bytes.
 };
 
 inline View view(const void* data, DType dtype, const Dims& shape) {
@@ -39,7 +41,7 @@ class KILN_API Tensor {
   /// Adopts memory that stays valid for as long as `owner` lives.
   Tensor(const View& view, std::shared_ptr<const void> owner) : view_(view), owner_(std::move(owner)) {}
 
-  /// A row-major copy.
+  /// A row-major copy, from any device to any. It follows the work on each device's own queue, and has ended on return.
   static Tensor copy_of(const View& source, Device device = Device::cpu());
 
   const View& view() const { return view_; }
@@ -64,5 +66,8 @@ class KILN_API Tensor {
   View view_;
   std::shared_ptr<const void> owner_;
 };
+
+/// Copies elements between two tensors of one type and shape, on any devices. It waits as Tensor::copy_of does.
+KILN_API void copy(const View& source, const View& destination);
 
 }  // namespace kiln

@@ -9,6 +9,8 @@
 #include "base/float_mode.hpp"
 #include "base/settings.hpp"
 #include "cpu/target.hpp"
+#include "gpu/runner.hpp"
+#include "gpu/target.hpp"
 #include "graph/bands.hpp"
 #include "graph/constants.hpp"
 #include "graph/fusion.hpp"
@@ -27,6 +29,16 @@ std::vector<Port> ports_of(const ops::Network& network, const std::vector<ops::N
   for (const auto& [name, node] : ports)
     result.push_back({name, network.nodes[node].type.dtype, network.nodes[node].type.shape});
   return result;
+}
+
+Tensor copy_with_strides(View view) {
+  if (element_count(view.shape) == 0) return Tensor::copy_of(view);
+  const Range reach = reach_of(view.shape, view.strides);
+  const View source = view;
+  const Tensor memory(view.dtype, {reach.size()});
+  view.data = static_cast<std::byte*>(memory.data()) - reach.first * size_of(view.dtype);
+  copy(source, view);
+  return {view, memory.owner()};
 }
 
 void log_steps(const std::vector<StepInfo>& steps) {
@@ -51,21 +63,23 @@ class Program::Impl {
   Impl(const std::shared_ptr<ops::Network>& network, Device device, const CompileOptions& options)
       : inputs(ports_of(*network, network->inputs)),
         outputs(ports_of(*network, network->outputs)),
-        device_(device),
+        device(device),
+        driver_(is_host(device) ? nullptr : &gpu::driver_of(device)),
+        runner_(driver_ ? std::make_unique<const gpu::Runner>(*driver_) : nullptr),
         options_(options),
-        target_(cpu::make_target(options)),
+        target_(driver_ ? gpu::make_target(*driver_, options, cpu::make_target(options)) : cpu::make_target(options)),
         network_(prepared(network)),
         lowerer_(network_) {}
 
   /// With no `given` outputs, the plan chooses their layouts.
   std::shared_ptr<const Planned> plan_for(Views views, const Views* given, const RunOptions& run_options) const {
     require(views.size() == inputs.size(), "given {} inputs, expected {}", views.size(), inputs.size());
-    const int threads = thread_count(run_options);
+    const int threads = driver_ ? 1 : thread_count(run_options);
     Key key;
     key << threads;
     for (size_t i = 0; i < views.size(); ++i) {
       add_to_key(key, views[i]);
-      if (lowerer_.needs_elements(static_cast<int>(i))) add_elements_to_key(key, i, views[i]);
+      if (lowerer_.needs_elements(static_cast<int>(i))) add_elements_to_key(key, i, views[i], run_options);
     }
     Aliasing aliasing = Aliasing::none;
     if (given) {
@@ -76,17 +90,34 @@ class Program::Impl {
     return plans_.get(key, [&] { return make_plan(views, given, aliasing, threads); });
   }
 
-  void run(const graph::Plan& plan, Views input_views, Views output_views, const RunOptions& run_options) const {
+  void run(const std::shared_ptr<const Planned>& planned, Views input_views, Views output_views,
+           const RunOptions& run_options) const {
     check_addresses("input", inputs, input_views);
     check_addresses("output", outputs, output_views);
-    const Workspaces::Loan workspace(workspaces_, plan.workspace_bytes());
     std::vector<StepInfo> logged;
     std::vector<StepInfo>* profile = run_options.profile ? run_options.profile : verbose_ ? &logged : nullptr;
-    plan.run(input_views, output_views, workspace.data(), executor_of(run_options), profile);
-    if (verbose_) log_steps(*profile);
+    if (driver_) {
+      gpu::driver_of(device);  // Refuses a forked child.
+      check_buffers("input", inputs, input_views);
+      check_buffers("output", outputs, output_views);
+      if (!run_options.profile && profile && driver_->check_queue(run_options.queue)) profile = nullptr;
+      runner_->run({planned, &planned->plan}, input_views, output_views, run_options.queue, profile);
+    } else {
+      const Workspaces::Loan workspace(workspaces_, planned->plan.workspace_bytes());
+      planned->plan.run(input_views, output_views, workspace.data(), executor_of(run_options), profile);
+    }
+    if (verbose_ && profile) log_steps(*profile);
+  }
+
+  Tensor allocate_output(View layout, const RunOptions& run_options) const {
+    const int64_t bytes = element_count(layout.shape) * size_of(layout.dtype);
+    const std::shared_ptr<void> memory = driver_ ? driver_->allocate(bytes, !run_options.queue) : allocate(bytes);
+    layout.data = memory.get();
+    return {layout, memory};
   }
 
   const std::vector<Port> inputs, outputs;
+  const Device device;
 
  private:
   static Executor& executor_of(const RunOptions& options) {
@@ -109,10 +140,27 @@ class Program::Impl {
     key << (static_cast<int64_t>(view.dtype) | static_cast<int64_t>(view.device.kind) << 8 |
             int64_t{view.device.index} << 16)
         << view.shape << view.strides;
+    if (!is_host(view.device)) key << alignment_of(view);
   }
 
-  void add_elements_to_key(Key& key, size_t port, const View& view) const {
-    check_view("input", inputs[port], view, device_);
+  void check_buffers(std::string_view role, const std::vector<Port>& ports, Views views) const {
+    for (size_t i = 0; i < views.size(); ++i) {
+      if (element_count(views[i].shape) == 0) continue;
+      try {
+        if (const auto bytes = driver_->buffer_bytes(views[i].data)) check_inside(views[i], *bytes);
+      } catch (const Error& error) {
+        fail(error.kind(), "{} '{}': {}", role, ports[i].name, error.what());
+      }
+    }
+  }
+
+  void add_elements_to_key(Key& key, size_t port, const View& view, const RunOptions& run_options) const {
+    check_input(port, view);
+    if (!is_host(view.device)) {
+      require(!driver_->check_queue(run_options.queue),
+              "a size depends on input '{}', so it must be on the CPU while a graph is captured", inputs[port].name);
+      driver_->finish(run_options.queue);
+    }
     const Tensor elements = Tensor::copy_of(view);
     for (int64_t i = 0; i < elements.size(); ++i) {
       int64_t word = 0;
@@ -127,18 +175,38 @@ class Program::Impl {
                                views[0].shape.size() == rank && views[0].shape[1] > 1 && views[0].strides[1] == 1 &&
                                element_count(subrange(views[0].shape, 2, rank)) > 1;
     return {nullptr, type.dtype, type.shape,
-            dense_strides(type.shape, channels_last ? channels_last_order(rank) : identity_order(rank)), device_};
+            dense_strides(type.shape, channels_last ? channels_last_order(rank) : identity_order(rank)), device};
+  }
+
+  /// An input that sizes depend on is read on the host, so it may be given there.
+  void check_input(size_t port, const View& view) const {
+    const bool stays_on_host = is_host(view.device) && lowerer_.needs_elements(static_cast<int>(port));
+    check_view("input", inputs[port], view, stays_on_host ? Device::cpu() : device);
   }
 
   void check_output(int port, const View& view, const Dims& shape) const {
-    check_view("output", {outputs[port].name, outputs[port].dtype, shape}, view, device_);
+    check_view("output", {outputs[port].name, outputs[port].dtype, shape}, view, device);
     for (int axis = 0; axis < shape.size() && element_count(shape) > 0; ++axis)
       require(shape[axis] == 1 || view.strides[axis] != 0,
               "output '{}' has stride 0 on axis {}, so its elements overlap", outputs[port].name, axis);
   }
 
+  /// Tells a GPU's kernels how the caller's tensors are aligned. An input on the host is part of the plan's key, and so
+  /// a constant to them.
+  static void place_ports(ops::Schedule& schedule, Views input_views, Views output_views) {
+    using Kind = ops::Buffer::Kind;
+    for (ops::Buffer& buffer : schedule.buffers) {
+      if (buffer.kind != Kind::input && buffer.kind != Kind::output) continue;
+      const View& view = (buffer.kind == Kind::input ? input_views : output_views)[buffer.port];
+      if (is_host(view.device))
+        buffer = {.kind = Kind::constant, .tensor = copy_with_strides(view)};
+      else
+        buffer.alignment = alignment_of(view);
+    }
+  }
+
   std::shared_ptr<const Planned> make_plan(Views views, const Views* given, Aliasing aliasing, int threads) const {
-    for (size_t i = 0; i < views.size(); ++i) check_view("input", inputs[i], views[i], device_);
+    for (size_t i = 0; i < views.size(); ++i) check_input(i, views[i]);
     const FloatMode mode(false);
     // Outputs that overlap inputs are computed elsewhere, and copied once nothing reads the inputs any more.
     const bool staged = aliasing == Aliasing::any;
@@ -164,11 +232,13 @@ class Program::Impl {
     graph::relocate_copied_buffers(schedule);
     graph::split_into_bands(schedule, target_->cache_bytes());
     for (const auto& [stage, output] : last_copies) schedule.store_into(stage, output);
+    if (driver_) place_ports(schedule, views, given ? *given : Views(layouts));
     return std::make_shared<const Planned>(
         Planned{std::move(layouts), {std::move(schedule), *target_, threads, network_.get()}});
   }
 
-  const Device device_;
+  const gpu::Driver* const driver_;
+  const std::unique_ptr<const gpu::Runner> runner_;
   const CompileOptions options_;
   const bool verbose_ = settings().verbose;
   const std::unique_ptr<const graph::Target> target_;
@@ -178,11 +248,12 @@ class Program::Impl {
   mutable Workspaces workspaces_;
 };
 
+Device Program::device() const { return impl_->device; }
 const std::vector<Port>& Program::inputs() const { return impl_->inputs; }
 const std::vector<Port>& Program::outputs() const { return impl_->outputs; }
 
 void Program::run(Views inputs, Views outputs, const RunOptions& options) const {
-  impl_->run(impl_->plan_for(inputs, &outputs, options)->plan, inputs, outputs, options);
+  impl_->run(impl_->plan_for(inputs, &outputs, options), inputs, outputs, options);
 }
 
 std::vector<Tensor> Program::run_with(Views inputs, const RunOptions& options) const {
@@ -190,12 +261,8 @@ std::vector<Tensor> Program::run_with(Views inputs, const RunOptions& options) c
   std::vector<View> views = planned->outputs;
   std::vector<Tensor> tensors;
   tensors.reserve(views.size());
-  for (View& view : views) {
-    const Tensor memory(view.dtype, view.shape, view.device);
-    view.data = memory.data();
-    tensors.emplace_back(view, memory.owner());
-  }
-  impl_->run(planned->plan, inputs, views, options);
+  for (View& view : views) view.data = tensors.emplace_back(impl_->allocate_output(view, options)).data();
+  impl_->run(planned, inputs, views, options);
   return tensors;
 }
 
@@ -213,8 +280,8 @@ std::vector<StepInfo> Program::explain(Views inputs, const RunOptions& options) 
 namespace {
 
 Program compile_network(ops::Network& source, bool consume, Device device, const CompileOptions& options) {
-  if (device != Device::cpu())
-    unsupported("compile: the device is '{}', but this build of Kiln has only 'cpu'", device.name());
+  if (is_host(device) && device.index != 0)
+    unsupported("compile: the device is '{}', but there is one CPU", device.name());
   require(!source.outputs.empty(), "compile: the graph has no outputs");
   require(options.threads >= 0, "compile: threads is {}, expected 0 or more", options.threads);
   const FloatMode mode(false);

@@ -1,16 +1,25 @@
 #include "api/views.hpp"
 
+#include <bit>
+
 #include "base/errors.hpp"
 #include "base/memory.hpp"
 
 namespace kiln {
 namespace {
 
+bool is_in_buffer(const View& view) { return view.device.kind == Device::Kind::opencl; }
+intptr_t address_of(const View& view) {
+  return is_in_buffer(view) ? view.offset : reinterpret_cast<intptr_t>(view.data);
+}
+
 /// The addresses that a tensor's elements lie between.
 struct Extent {
+  const void* buffer;
   intptr_t first, end;
 
-  explicit Extent(const View& view) : first(reinterpret_cast<intptr_t>(view.data)), end(first + size_of(view.dtype)) {
+  explicit Extent(const View& view)
+      : buffer(is_in_buffer(view) ? view.data : nullptr), first(address_of(view)), end(first + size_of(view.dtype)) {
     for (int axis = 0; axis < view.shape.size(); ++axis) {
       if (view.shape[axis] <= 0) {
         end = first;
@@ -19,7 +28,9 @@ struct Extent {
       (view.strides[axis] < 0 ? first : end) += view.strides[axis] * (view.shape[axis] - 1) * size_of(view.dtype);
     }
   }
-  bool overlaps(const Extent& other) const { return std::max(first, other.first) < std::min(end, other.end); }
+  bool overlaps(const Extent& other) const {
+    return buffer == other.buffer && std::max(first, other.first) < std::min(end, other.end);
+  }
 };
 
 }  // namespace
@@ -29,14 +40,22 @@ bool starts_a_line(const View& view) {
   return extent.end - extent.first > (1 << 20) && reinterpret_cast<uintptr_t>(view.data) % cache_line == 0;
 }
 
+int alignment_of(const View& view) { return 1 << std::countr_zero(static_cast<uintptr_t>(address_of(view)) | 16); }
+
+void check_inside(const View& view, int64_t buffer_bytes) {
+  const Extent extent(view);
+  require(extent.first >= 0 && extent.end <= buffer_bytes, "it reaches from byte {} to {} of a buffer of {} bytes",
+          extent.first, extent.end, buffer_bytes);
+}
+
 Aliasing aliasing_of(Views inputs, Views outputs) {
   Aliasing worst = Aliasing::none;
   for (const View& output : outputs) {
     const Extent written(output);
     for (const View& input : inputs) {
       if (!written.overlaps(Extent(input))) continue;
-      const bool same = input.data == output.data && input.dtype == output.dtype && input.shape == output.shape &&
-                        input.strides == output.strides;
+      const bool same = input.data == output.data && input.offset == output.offset && input.dtype == output.dtype &&
+                        input.shape == output.shape && input.strides == output.strides;
       worst = std::max(worst, same ? Aliasing::same_elements : Aliasing::any);
     }
   }
@@ -66,11 +85,14 @@ void check_view(std::string_view role, const Port& port, const View& view, Devic
 
 void check_addresses(std::string_view role, const std::vector<Port>& ports, Views views) {
   for (size_t i = 0; i < views.size(); ++i) {
-    const auto address = reinterpret_cast<uintptr_t>(views[i].data);
-    if (address != 0 && (address & (size_of(views[i].dtype) - 1)) == 0) [[likely]]
+    const View& view = views[i];
+    const bool is_misplaced = view.offset != 0 && !is_in_buffer(view);
+    if (view.data && !is_misplaced && (address_of(view) & (size_of(view.dtype) - 1)) == 0) [[likely]]
       continue;
-    require(element_count(views[i].shape) == 0, "{} '{}' has {}", role, ports[i].name,
-            address ? "data that is not aligned to its element size" : "no data");
+    require(element_count(view.shape) == 0, "{} '{}' has {}", role, ports[i].name,
+            !view.data     ? "no data"
+            : is_misplaced ? "an offset, which is only for OpenCL"
+                           : "data that is not aligned to its element size");
   }
 }
 

@@ -7,12 +7,19 @@
 
 namespace kiln {
 
+constexpr bool is_host(Device device) { return device.kind == Device::Kind::cpu; }
+
 /// `role` is "input" or "output". A layout is checked when it is planned, and the addresses on every run.
 void check_view(std::string_view role, const Port& port, const View& view, Device device);
 void check_addresses(std::string_view role, const std::vector<Port>& ports, Views views);
 
 /// Whether a large tensor starts on a cache line. Small ones all say no, so that moving one doesn't cost a plan.
 bool starts_a_line(const View& view);
+
+/// The power of two, up to 16, that the address of a tensor on a GPU is a multiple of.
+int alignment_of(const View& view);
+/// Throws unless a tensor's elements lie in a buffer of this size.
+void check_inside(const View& view, int64_t buffer_bytes);
 
 /// How outputs overlap inputs, ordered by how much care that needs.
 enum class Aliasing : uint8_t { none, same_elements, any };

@@ -6,10 +6,11 @@ namespace kiln {
 
 /// The environment variables, read once.
 struct Settings {
-  std::string isa;          ///< KILN_ISA: a cap on the instruction set, or empty.
-  bool verbose = false;     ///< KILN_VERBOSE: log each step to stderr.
-  std::string dump_folder;  ///< KILN_DUMP: where to write each kernel's IR and machine code, or empty.
-  bool perf_map = false;    ///< KILN_PERF: name generated code for Linux perf.
+  std::string isa;           ///< KILN_ISA: a cap on the instruction set, or empty.
+  bool verbose = false;      ///< KILN_VERBOSE: log each step to stderr.
+  std::string dump_folder;   ///< KILN_DUMP: where to write each kernel's IR and machine code, or empty.
+  bool perf_map = false;     ///< KILN_PERF: name generated code for Linux perf.
+  std::string cache_folder;  ///< KILN_CACHE_DIR: where GPU kernels are kept, or empty for nowhere.
 };
 
 const Settings& settings();

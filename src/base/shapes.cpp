@@ -131,6 +131,13 @@ Dims dense_strides(const Dims& shape, const Dims& order) {
   return permuted(row_major_strides(permuted(shape, order)), inverse_order(order));
 }
 
+Range reach_of(const Dims& shape, const Dims& strides) {
+  Range reach{0, 1};
+  for (int axis = 0; axis < shape.size(); ++axis)
+    (strides[axis] < 0 ? reach.first : reach.end) += strides[axis] * (shape[axis] - 1);
+  return reach;
+}
+
 bool is_dense(const Dims& shape, const Dims& strides) {
   const Dims dense = dense_strides(shape, memory_order(shape, strides));
   for (int axis = 0; axis < shape.size(); ++axis)

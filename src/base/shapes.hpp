@@ -60,6 +60,9 @@ bool is_dense(const Dims& shape, const Dims& strides);
 /// The strides that show the same elements, in row-major order, under another shape, if there are any.
 std::optional<Dims> reshaped_strides(const Dims& shape, const Dims& strides, const Dims& new_shape);
 
+/// The offsets that a tensor's elements lie between. It has some.
+Range reach_of(const Dims& shape, const Dims& strides);
+
 /// Steps to the next index in row-major order. Returns false after the last.
 inline bool next_index(Dims& index, const Dims& shape) {
   for (int axis = shape.size() - 1; axis >= 0; --axis) {

@@ -125,6 +125,16 @@ std::vector<bool> Formula::needed_nodes() const {
   return needed;
 }
 
+std::vector<int> Formula::reduction_depths() const {
+  std::vector<int> depths;
+  for (const Node& node : nodes) {
+    int depth = 0;
+    for (int i = 0; i < node.arity(); ++i) depth = std::max(depth, depths[node.args[i]]);
+    depths.push_back(depth + (node.op == Op::reduce));
+  }
+  return depths;
+}
+
 bool Formula::has(Op op) const { return std::ranges::find(nodes, op, &Node::op) != nodes.end(); }
 
 int Formula::cost() const {

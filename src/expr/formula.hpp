@@ -131,6 +131,8 @@ class Formula {
   /// Which nodes the results depend on.
   std::vector<bool> needed_nodes() const;
   bool has(Op op) const;
+  /// For each node, how many reductions, one after the other, it waits for. A reduction counts itself.
+  std::vector<int> reduction_depths() const;
   /// How many nodes do arithmetic.
   int cost() const;
   /// The size in bytes of the widest type that it computes in, 4 or 8.

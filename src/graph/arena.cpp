@@ -2,8 +2,6 @@
 
 #include <map>
 
-#include "base/memory.hpp"
-
 namespace kiln::graph {
 namespace {
 
@@ -34,7 +32,7 @@ int overwritable_input(const ops::Schedule& schedule, int index, const std::vect
 
 }  // namespace
 
-ArenaLayout lay_out_arena(const ops::Schedule& schedule, const std::vector<bool>& in_place) {
+ArenaLayout lay_out_arena(const ops::Schedule& schedule, const std::vector<bool>& in_place, int64_t alignment) {
   constexpr int64_t unplaced = -1;
   const auto is_temporary = [&](const Access& access) {
     return access.buffer != Access::no_buffer && schedule.buffers[access.buffer].kind == ops::Buffer::Kind::temporary;
@@ -49,7 +47,7 @@ ArenaLayout lay_out_arena(const ops::Schedule& schedule, const std::vector<bool>
   ArenaLayout layout{std::vector(schedule.buffers.size(), unplaced)};
   std::map<int64_t, int> live;
   const auto end_of = [&](int buffer) {
-    return layout.offsets[buffer] + round_up(schedule.buffers[buffer].bytes + 1, cache_line);
+    return layout.offsets[buffer] + round_up(schedule.buffers[buffer].bytes + 1, alignment);
   };
   for (int index = 0; index < std::ssize(schedule.steps); ++index) {
     const ops::Step& step = schedule.steps[index];

@@ -157,6 +157,7 @@ class Preparer {
       nodes_.push_back(
           {.type = nodes_[job.weights].type, .constant = tensor_of(schedule, packed, packed.shape), .packed = true});
       run_once(std::move(schedule), target_, threads_);
+      nodes_.back().constant = target_.moved_in(*nodes_.back().constant);
       for (int reader : job.readers) {
         nodes_[reader].inputs[1] = static_cast<int>(nodes_.size()) - 1;
         release(job.weights);

@@ -52,6 +52,31 @@ std::optional<Step> with_epilogue(const Step& nest, const Step& map, int link) {
   return fused;
 }
 
+void add_result(Step& step, const Step& other) {
+  for (const Expr result : import_formula(step.formula, step.inputs, other.formula, other.inputs))
+    step.formula.results.push_back(result.id);
+  step.outputs.insert(step.outputs.end(), other.outputs.begin(), other.outputs.end());
+  append_nodes(step, other.nodes);
+}
+
+/// A reduction of rows with the results of `columns` too, if those are plain sums over all the other axes.
+std::optional<Step> with_column_sums(Step rows, Step columns) {
+  if ((rows.reduced() ^ columns.reduced()) != axes_between(0, rows.extents.size())) return std::nullopt;
+  const std::vector<int> depths = columns.formula.reduction_depths();
+  for (size_t i = 0; i < columns.outputs.size(); ++i) {
+    int& result = columns.formula.results[i];
+    const expr::Node& node = columns.formula.nodes[result];
+    if (node.op != expr::Op::reduce || static_cast<expr::Reducer>(node.bits) != expr::Reducer::sum ||
+        !is_float(node.type) || depths[result] > 1 ||
+        replaced(columns.outputs[i].strides, columns.reduced(), 0) != columns.outputs[i].strides)
+      return std::nullopt;
+    result = node.args[0];
+    std::get<ops::Loops>(rows.nest).summed_outputs |= 1U << (rows.outputs.size() + i);
+  }
+  add_result(rows, columns);
+  return rows;
+}
+
 class Fuser {
  public:
   Fuser(ops::Schedule& schedule, const Target& target)
@@ -129,14 +154,18 @@ class Fuser {
       const auto is_shared = [&](const Access& input) {
         return input.buffer != Access::no_buffer && std::ranges::find(sibling.inputs, input) != sibling.inputs.end();
       };
-      if (gone_[earlier] || sibling.reduced() != step.reduced() || sibling.extents != step.extents ||
+      if (gone_[earlier] || !sibling.reduced() || sibling.extents != step.extents ||
           sibling.formula.width() != step.formula.width() || std::ranges::none_of(step.inputs, is_shared) ||
           sibling.inputs.size() + sibling.outputs.size() + step.inputs.size() > 2 * max_epilogue_operands)
         continue;
-      sibling.formula.results.push_back(
-          import_formula(sibling.formula, sibling.inputs, step.formula, step.inputs)[0].id);
-      sibling.outputs.push_back(step.outputs[0]);
-      append_nodes(sibling, step.nodes);
+      if (sibling.reduced() == step.reduced()) {
+        add_result(sibling, step);
+      } else {
+        std::optional<Step> crossed = with_column_sums(sibling, step);
+        if (!crossed || !target_.sums_over_rows(*crossed)) crossed = with_column_sums(step, sibling);
+        if (!crossed || !target_.sums_over_rows(*crossed)) continue;
+        sibling = std::move(*crossed);
+      }
       gone_[index] = true;
       return earlier;
     }

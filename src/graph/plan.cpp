@@ -37,41 +37,39 @@ Plan::Plan(ops::Schedule schedule, const Target& target, int threads, const ops:
     scratch_bytes_ = std::max(scratch_bytes_, calls_.back().routine->scratch_bytes * threads);
   }
 
-  const ArenaLayout arena = lay_out_arena(schedule, in_place);
+  const ArenaLayout arena = lay_out_arena(schedule, in_place, target.alignment());
   arena_bytes_ = arena.bytes;
+  for (ops::Buffer& buffer : schedule.buffers) {
+    if (!buffer.tensor.owner()) continue;
+    if (is_sole_owner(buffer.tensor)) own_constant_bytes_ += buffer.tensor.size() * size_of(buffer.tensor.dtype());
+    buffer.tensor = target.resident(buffer.tensor);
+    constants_.push_back(buffer.tensor.owner());
+  }
   for (size_t index = 0; index < calls_.size(); ++index) {
     calls_[index].first_location = static_cast<int>(locations_.size());
     schedule.steps[index].for_each_access([&](const ops::Access& access) {
-      if (access.buffer == ops::Access::no_buffer) return locations_.push_back({Kind::constant, 0, access.offset});
+      if (access.buffer == ops::Access::no_buffer)
+        return locations_.push_back({Kind::constant, 0, {nullptr, access.offset}});
       const ops::Buffer& buffer = schedule.buffers[access.buffer];
-      const int64_t start = buffer.kind == Kind::temporary ? arena.offsets[access.buffer]
-                                                           : reinterpret_cast<int64_t>(buffer.tensor.data());
-      locations_.push_back({buffer.kind, buffer.port, start + access.offset * size_of(access.dtype)});
+      const int64_t start = buffer.kind == Kind::temporary ? arena.offsets[access.buffer] : buffer.tensor.view().offset;
+      locations_.push_back(
+          {buffer.kind, buffer.port, {buffer.tensor.data(), start + access.offset * size_of(access.dtype)}});
     });
     calls_[index].locations = static_cast<int>(locations_.size()) - calls_[index].first_location;
     if (calls_[index].locations > max_operands) unsupported("a fused step has more than {} operands", max_operands);
-  }
-  for (const ops::Buffer& buffer : schedule.buffers) {
-    if (is_sole_owner(buffer.tensor)) own_constant_bytes_ += buffer.tensor.size() * size_of(buffer.tensor.dtype());
-    if (buffer.tensor.owner()) constants_.push_back(buffer.tensor.owner());
   }
   steps_ = std::move(schedule.steps);
 }
 
 void Plan::run_step(size_t index, Views inputs, Views outputs, std::byte* workspace, Executor& executor) const {
-  const Call& call = calls_[index];
-  int64_t operands[max_operands];
-  for (int i = 0; i < call.locations; ++i) {
-    const auto& [base, port, offset] = locations_[call.first_location + i];
-    const void* start = base == Kind::temporary ? workspace
-                        : base == Kind::input   ? inputs[port].data
-                        : base == Kind::output  ? outputs[port].data
-                                                : nullptr;
-    operands[i] = reinterpret_cast<int64_t>(start) + offset;
-  }
-  const auto work = [&] { call.routine->run(operands, {executor, threads_, workspace + arena_bytes_}); };
+  int64_t operands[max_operands], *next = operands;
+  for_each_address(index, inputs, outputs, workspace,
+                   [&](Address address) { *next++ = reinterpret_cast<int64_t>(address.buffer) + address.offset; });
+  const auto work = [&] {
+    static_cast<const CpuRoutine&>(routine(index)).run(operands, {executor, threads_, workspace + arena_bytes_});
+  };
   if (network_ && steps_[index].as<ops::IndexCheck>())
-    network_->nodes[steps_[index].nodes[0]].blamed(work);
+    blamed(index, work);
   else
     work();
 }
@@ -117,7 +115,7 @@ size_t Plan::bytes() const {
 }
 
 void run_once(ops::Schedule schedule, const Target& target, int threads) {
-  const Plan plan(std::move(schedule), target, threads, nullptr);
+  const Plan plan(std::move(schedule), target.host(), threads, nullptr);
   plan.run({}, {}, allocate(plan.workspace_bytes()).get(), default_executor(), nullptr);
 }
 

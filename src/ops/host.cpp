@@ -147,12 +147,10 @@ std::optional<Tensor> evaluate_on_host(const Operator& op, Arguments arguments, 
 
 void check_indices(const Step& step, const std::byte* indices) {
   const Source& source = step.sources[0];
-  const int64_t size = step.as<IndexCheck>()->size;
   Dims index = Dims::filled(step.extents.size(), 0);
   do {
-    const int64_t value =
-        expr::integer_of(source.dtype, expr::load_element(source.dtype, element_at(indices, source, index)));
-    require(value >= -size && value < size, "index {} is out of range for an axis of size {}", value, size);
+    step.as<IndexCheck>()->check(
+        expr::integer_of(source.dtype, expr::load_element(source.dtype, element_at(indices, source, index))));
   } while (next_index(index, step.extents));
 }
 

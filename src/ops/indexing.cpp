@@ -49,7 +49,9 @@ Expr Lookup::offsets(Field indices, int64_t size, int64_t stride) {
     for (int64_t& step : stored.strides) step *= 2;
   }
   const Expr index = convert(builder.load(stored), offset_type_);
-  return select(index < 0, index + builder.size(size, offset_type_), index) * builder.size(stride, offset_type_);
+  const Expr count = builder.size(size, offset_type_), place = select(index < 0, index + count, index);
+  // A GPU goes on after a failed check, and must stay inside the tensor.
+  return min_or_second(max_or_second(place, 0), count - 1) * builder.size(stride, offset_type_);
 }
 
 Expr Lookup::load(Expr further) {

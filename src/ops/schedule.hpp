@@ -17,6 +17,7 @@ struct Buffer {
   Tensor tensor;      ///< Of a constant.
   bool packed = false;
   bool is_aligned = true;  ///< Whether it starts on a cache line, and shares no memory with an input.
+  int alignment = 16;      ///< Of its start on a GPU, in bytes, up to 16.
   bool is_kept = false;    ///< A temporary that steps added after fusion will read.
   /// Whether a nest with an epilogue writes it and only one formula reads it, so that the formula could run for free.
   bool awaits_epilogue = false;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/errors.hpp"
+
 namespace kiln::ops {
 namespace {
 
@@ -18,6 +20,10 @@ const Access& main_operand(const Step& step) {
 }
 
 }  // namespace
+
+void IndexCheck::check(int64_t index) const {
+  require(index >= -size && index < size, "index {} is out of range for an axis of size {}", index, size);
+}
 
 int64_t distinct_bytes(const Access& access, const Dims& extents) {
   int64_t bytes = access.buffer == Access::no_buffer ? 0 : size_of(access.dtype);
@@ -75,7 +81,7 @@ void simplify_axes(Step& step) {
   }
   for (Access* access : accesses) access->strides = kept.empty() ? Dims{0} : permuted(access->strides, kept);
   step.extents = kept.empty() ? Dims{1} : extents;
-  step.nest = Loops{reduced};
+  std::get<Loops>(step.nest).reduced = reduced;
 }
 
 bool same_work(const Step& a, const Step& b) {
@@ -86,8 +92,9 @@ bool same_work(const Step& a, const Step& b) {
     return same_layout(x, y) && x.shape == y.shape && x.packed == y.packed && x.zero_point == y.zero_point;
   };
   return a.extents == b.extents && a.nest == b.nest && a.may_bypass_cache == b.may_bypass_cache &&
-         std::ranges::equal(a.sources, b.sources, same_source) && a.formula == b.formula &&
-         std::ranges::equal(a.inputs, b.inputs, same_layout) && std::ranges::equal(a.outputs, b.outputs, same_layout);
+         a.alignments == b.alignments && std::ranges::equal(a.sources, b.sources, same_source) &&
+         a.formula == b.formula && std::ranges::equal(a.inputs, b.inputs, same_layout) &&
+         std::ranges::equal(a.outputs, b.outputs, same_layout);
 }
 
 }  // namespace kiln::ops

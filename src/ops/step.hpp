@@ -53,6 +53,8 @@ struct Geometry {
 /// The map nest, and with reduced axes the reduce nest. An output with stride 0 on those holds one value a row.
 struct Loops {
   AxisSet reduced = 0;
+  /// Bit i: output i takes the sum of its result over all rows, for each place in a row. See Target::sums_over_rows.
+  uint32_t summed_outputs = 0;
   friend bool operator==(const Loops&, const Loops&) = default;
 };
 
@@ -131,6 +133,7 @@ struct Scan {
 /// Throws unless each element of the source is from -size to size - 1. It has no output.
 struct IndexCheck {
   int64_t size = 0;
+  void check(int64_t index) const;
   friend bool operator==(const IndexCheck&, const IndexCheck&) = default;
 };
 
@@ -146,6 +149,8 @@ struct Step {
 
   /// Set by the target: the first output lies in whole cache lines, and won't be read again while it could stay cached.
   bool may_bypass_cache = false;
+  /// Set by a GPU target: for each access, the power of two up to 16 that its address is a multiple of.
+  std::vector<int> alignments;
 
   template <class Nest>
   const Nest* as() const {

@@ -18,6 +18,7 @@ class Buffer {
   static Buffer input(Random& random, const Array& array, const Dims& strides = {});
 
   const View& view() const { return view_; }
+  std::span<unsigned char> pages() const { return pages_; }
   void write(const Array& array) const;
   Array read() const;
   /// Whether each byte outside the elements is still poison, and no float element is.

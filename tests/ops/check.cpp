@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <kiln/advanced.hpp>
 
+#include "device.hpp"
+
 namespace kiln::test {
 namespace {
 
@@ -73,30 +75,37 @@ Subject::Subject(Random& random, const Arrays& inputs, Function function, Option
     }
   }
   for (const Value& output : function_.build(values)) graph.output(output);
-  program_ = random.one_in(2) ? compile(graph, Device::cpu(), options_.compile)
-                              : compile(std::move(graph), Device::cpu(), options_.compile);
+  if (tested_device() != Device::cpu() && options_.compile.strategy.empty())
+    note("strategy: " + (options_.compile.strategy = random_strategy(random)));
+  program_ = random.one_in(2) ? compile(graph, tested_device(), options_.compile)
+                              : compile(std::move(graph), tested_device(), options_.compile);
 }
 
 Arrays Subject::run(const Arrays& inputs) {
   std::vector<Buffer> buffers, outputs;
+  std::vector<Mirror> input_mirrors, output_mirrors;
   std::vector<View> input_views, output_views;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (options_.roles[i] == Role::constant) continue;
     buffers.push_back(Buffer::input(random_, inputs[i], i == 0 ? options_.first_strides : Dims{}));
-    input_views.push_back(buffers.back().view());
+    input_views.push_back(input_mirrors.emplace_back(buffers.back()).view());
     note_view("x" + std::to_string(i), input_views.back());
   }
   for (const Dims& shape : program_->output_shapes(input_views)) {
     const Port& port = program_->outputs()[outputs.size()];
     EXPECT_TRUE(std::ranges::equal(port.shape, shape, [](int64_t a, int64_t b) { return a == dynamic || a == b; }))
         << "declared " << to_string(port.shape) << ", but planned " << to_string(shape);
-    output_views.push_back(outputs.emplace_back(random_, port.dtype, shape).view());
+    output_views.push_back(output_mirrors.emplace_back(outputs.emplace_back(random_, port.dtype, shape)).view());
     note_view("output", output_views.back());
   }
   Backwards backwards(random_.pick({1, 3, 64}));
   const bool is_backwards = random_.one_in(2);
   if (is_backwards) note("planned for threads", {backwards.concurrency()});
+  if (tested_device() != Device::cpu())
+    for (const StepInfo& step : program_->explain(input_views))
+      note(step.nest + ": " + step.problem + "; " + step.plan);
   program_->run(input_views, output_views, {is_backwards ? &backwards : nullptr});
+  for (const Mirror& mirror : output_mirrors) mirror.fetch();
   Arrays results;
   for (const Buffer& output : outputs) {
     EXPECT_TRUE(output.is_written_exactly()) << "output " << results.size() << " has poison left, or a gap written";
@@ -126,6 +135,7 @@ std::vector<StepInfo> Subject::steps(const Arrays& inputs) {
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (options_.roles[i] == Role::constant) continue;
     views.push_back(view(nullptr, inputs[i].dtype, inputs[i].shape));
+    views.back().device = tested_device();
     if (options_.compile.keep_channels_last) views.back().strides = channels_last_strides(inputs[i].shape);
   }
   const std::vector<StepInfo> steps = program_->explain(views);

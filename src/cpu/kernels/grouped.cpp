@@ -16,7 +16,7 @@ using ops::Source;
 
 constexpr int64_t most_batch_rows = 192;
 
-class GroupedRoutine final : public graph::Routine {
+class GroupedRoutine final : public graph::CpuRoutine {
  public:
   GroupedRoutine(const ops::Step& step, const graph::Target& target, int threads)
       : step_(step), operands_(step.sources.size() - 1), count_(step.extents[0] * step.extents[1]) {

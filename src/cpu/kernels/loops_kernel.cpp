@@ -60,7 +60,7 @@ class Generator {
         nodes_(formula_.nodes),
         lanes_(spec.lanes()),
         inputs_(spec.operands.size() - formula_.results.size()),
-        depths_(reduction_depths(formula_)),
+        depths_(formula_.reduction_depths()),
         varies_in_row_(nodes_.size()),
         varies_by_lane_(nodes_.size()) {
     for (int id = 0; id < std::ssize(nodes_); ++id) {
@@ -541,16 +541,6 @@ class Generator {
 };
 
 }  // namespace
-
-std::vector<int> reduction_depths(const expr::Formula& formula) {
-  std::vector<int> depths;
-  for (const expr::Node& node : formula.nodes) {
-    int depth = 0;
-    for (int i = 0; i < node.arity(); ++i) depth = std::max(depth, depths[node.args[i]]);
-    depths.push_back(depth + (node.op == Op::reduce));
-  }
-  return depths;
-}
 
 KernelPointer loops_kernel(const Spec& spec) {
   Key key;

@@ -50,7 +50,4 @@ struct LoopsKernelSpec {
 
 KernelPointer loops_kernel(const LoopsKernelSpec& spec);
 
-/// For each node, how many layers of reductions it waits for.
-std::vector<int> reduction_depths(const expr::Formula& formula);
-
 }  // namespace kiln::cpu

@@ -18,7 +18,7 @@ int64_t wanted_tasks(double cycles, int threads);
 int64_t balanced_parts(int64_t parts, Range allowed, int64_t others, int threads);
 
 /// A routine made of tasks that share nothing but their inputs.
-class TaskRoutine : public graph::Routine {
+class TaskRoutine : public graph::CpuRoutine {
  public:
   void run(const Pointer* operands, const graph::RunContext& context) const final;
   virtual void run_task(int64_t task, const Pointer* operands, Pointer scratch) const = 0;

@@ -1,0 +1,127 @@
+#include "gpu/kernels/attention_problem.hpp"
+
+#include <cmath>
+#include <numeric>
+
+#include "expr/math.hpp"
+#include "gpu/kernels/afterword.hpp"
+#include "gpu/kernels/exchange.hpp"
+
+namespace kiln::gpu {
+
+using Zeros = ops::Attention::Zeros;
+
+AttentionProblem::AttentionProblem(const ops::Step& given)
+    : step(given),
+      nest(*given.as<ops::Attention>()),
+      operands(given),
+      last(given.extents.size() - 1),
+      queries(given.extents[last - 1]),
+      keys(given.sources[2].shape[last - 1]),
+      depth(given.sources[0].shape[last]),
+      columns(given.extents[last]) {
+  if (nest.cache_sources() > 0) unsupported("attention over a cache does not run on a GPU");
+  for (int axis = 0; axis < last; ++axis) {
+    const bool shares_keys =
+        queries < 64 && operands.sources[1].strides[axis] == 0 && operands.sources[2].strides[axis] == 0;
+    (axis == last - 1 || shares_keys ? row_axes : head_axes).push_back(axis);
+  }
+  heads = element_count(permuted(step.extents, head_axes));
+  rows = element_count(permuted(step.extents, row_axes));
+}
+
+Code AttentionProblem::query_at(Writer& w, const Code& head, const Code& row, const Code& depth_index) const {
+  return offset_of(w, step.sources[0].shape, operands.sources[0],
+                   {{head_axes, head}, {row_axes, w.or_zero(row, rows)}, {{last}, depth_index}});
+}
+
+Code AttentionProblem::key_at(Writer& w, int source, const Code& head, const Code& key, const Code& depth_index) const {
+  return offset_of(w, step.sources[source].shape, operands.sources[source],
+                   {{head_axes, head}, {{last - 1}, key}, {{last}, depth_index}});
+}
+
+Code AttentionProblem::end_of_keys(Writer& w, const Code& first_row, int tile_rows) const {
+  if (!nest.causal) return w.size(keys);
+  const Code seen = rows == queries ? w.sum(first_row, tile_rows) : w.size(queries);
+  return w.index("min((Index){}, (Index){})", seen, w.size(std::min(keys, queries)));
+}
+
+Code AttentionProblem::score(Writer& w, const Code& product, const Code& head, const Code& row, const Code& key,
+                             const Code& end) const {
+  std::vector<Operand> inputs = {{}};
+  inputs.insert(inputs.end(), operands.sources.begin() + 3, operands.sources.end());
+  Printer printer(w, nest.score, replaced(step.extents, 1U << last, keys), inputs);
+  const Place place = inputs.size() == 1 ? Place()
+                                         : Place{{head_axes, head},
+                                                 {row_axes, w.or_zero(row, rows)},
+                                                 {{last}, end.empty() ? key : w.or_zero(key, keys)}};
+  Code value = printer.value(nest.score.results[0], place, printer.with_sum(w.variable("float", product)));
+  if (end.empty()) return value;
+  Code is_seen = w.is_below(key, end);
+  if (nest.causal)
+    is_seen = w.both(is_seen, w.let("bool", "{} <= {}", key, rows == queries ? row : w.divide(row, queries).second));
+  return w.let("float", "{} ? {} : {}", is_seen, value, Reduction{expr::Reducer::max, f32}.identity());
+}
+
+void AttentionProblem::write(Writer& w, const Code& head, std::span<const Row> finished, int64_t parts,
+                             const Code& part) const {
+  std::vector<Results> results;
+  const Operand scratch{scratch_operand(step), f32, dense_strides(step.extents, order()), widest_access};
+  const int64_t count = element_count(step.extents);
+  for (const auto& [row, top, total, runs] : finished) {
+    const Code is_row = w.is_below(row, w.size(rows)), factor = w.variable("float", "1 / " + total);
+    const Code is_zero =
+        nest.zeros == Zeros::none
+            ? "false"
+            : w.variable("bool", text(nest.zeros == Zeros::every_nan ? "!({} > 0)" : "{} == 0", total));
+    for (const auto& [column, sums] : runs) {
+      const auto run = static_cast<int>(std::gcd(std::ssize(sums), columns));
+      for (int first = 0; first < std::ssize(sums); first += run) {
+        const Code here = w.sum(column, first);
+        results.push_back(
+            {{{head_axes, head}, {row_axes, w.or_zero(row, rows)}, {{last}, w.or_zero(here, columns), run}},
+             w.both(is_row, w.is_below(here, w.size(columns)))});
+        for (const Code& sum : std::span(sums).subspan(first, run))
+          results.back().sums.push_back(parts > 1 ? sum : text("{} ? 0 : {} * {}", is_zero, sum, factor));
+      }
+    }
+    if (parts == 1) continue;
+    // After all the sums come each row's top score and total, in pairs.
+    const Writer::Scope once = w.when(w.both(is_row, w.let("bool", "{} == 0", runs[0].first)));
+    const Code pair = w.index("({} * {} + {}) * {} + {}", part, w.size(heads), head, w.size(rows), row);
+    store(w, scratch, w.index("{} + 2 * {}", w.size(round_up(parts * count, 4)), pair), Codes{top, total});
+  }
+  if (parts == 1) return write_epilogue(w, step, operands, results);
+  write_part(w, step, scratch, w.product(part, w.size(count)), results);
+}
+
+void AttentionProblem::finish_parts(Routine& routine, const Driver& driver, int64_t parts) const {
+  if (parts == 1) return;
+  using expr::Expr, expr::Reducer;
+  Afterword joiner(step, parts);
+  const Expr sums =
+      joiner.read_scratch(routine, f32, joined({element_count(step.extents)}, dense_strides(step.extents, order())));
+  Dims pairs = joined({2 * heads * rows}, dense_strides(replaced(step.extents, 1U << last, 2), order()));
+  pairs.back() = 0;
+  const int64_t start = routine.scratch_bytes;
+  const Expr tops = joiner.read_scratch(routine, f32, pairs),
+             totals = joiner.read_scratch(routine, f32, pairs, start + 4);
+  const Expr weight = select(equal(tops, -INFINITY), 0.0, exp_of_nonpositive(tops - reduce(Reducer::fast_max, tops)));
+  const Expr total = reduce(Reducer::sum, weight * totals), result = reduce(Reducer::sum, weight * sums) / total;
+  joiner.write_epilogue(nest.zeros == Zeros::none           ? result
+                        : nest.zeros == Zeros::fully_masked ? select(equal(total, 0.0), 0.0, result)
+                                                            : select(total > 0.0, result, 0.0));
+  joiner.add_to(routine, driver);
+}
+
+std::vector<std::pair<int64_t, int64_t>> AttentionProblem::key_splits() const {
+  std::vector<std::pair<int64_t, int64_t>> splits = {{1, keys}};
+  for (int64_t wanted = 2; wanted <= 256 && step.extents.size() < max_rank; wanted *= 2) {
+    const int64_t length = round_up(ceil_div(keys, wanted), 128), parts = ceil_div(keys, length);
+    if (parts > splits.back().first && parts * element_count(step.extents) <= (1 << 24))
+      splits.emplace_back(parts, length);
+  }
+  return splits;
+}
+
+}  // namespace kiln::gpu

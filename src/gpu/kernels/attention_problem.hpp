@@ -1,0 +1,46 @@
+// What every attention kernel shares: a batch of heads, each rows by keys, and how its results are finished.
+#pragma once
+
+#include "gpu/kernels/product.hpp"
+#include "gpu/routine.hpp"
+#include "gpu/source/printer.hpp"
+
+namespace kiln::gpu {
+
+class AttentionProblem {
+ public:
+  explicit AttentionProblem(const ops::Step& step);
+
+  /// The offsets of a query's, a key's and a value's element. A row past the end gives the first.
+  Code query_at(Writer& writer, const Code& head, const Code& row, const Code& depth_index) const;
+  Code key_at(Writer& writer, int source, const Code& head, const Code& key, const Code& depth_index) const;
+
+  /// The end of the keys that a tile of rows sees.
+  Code end_of_keys(Writer& writer, const Code& first_row, int tile_rows) const;
+  /// From q . k. With an `end`, it is minus infinity for the keys from there on and those that causality hides.
+  Code score(Writer& writer, const Code& product, const Code& head, const Code& row, const Code& key,
+             const Code& end) const;
+
+  /// A thread's share of one row, before it is divided by the sum of its weights.
+  struct Row {
+    Code row, top, total;
+    std::vector<std::pair<Code, Codes>> runs;  ///< Each run's first column, and its sums.
+  };
+  /// Finishes the rows, or with more parts than one, leaves them in the scratch for `finish_parts`.
+  void write(Writer& writer, const Code& head, std::span<const Row> finished, int64_t parts, const Code& part) const;
+  void finish_parts(Routine& routine, const Driver& driver, int64_t parts) const;
+  /// The numbers of parts that the keys might be cut into, each with its length.
+  std::vector<std::pair<int64_t, int64_t>> key_splits() const;
+
+  const ops::Step& step;
+  const ops::Attention& nest;
+  const Operands operands;
+  Dims head_axes, row_axes;  ///< A few queries of heads that share their keys are rows of one head.
+  int last;
+  int64_t heads, rows, queries, keys, depth, columns;
+
+ private:
+  Dims order() const { return joined(joined(head_axes, row_axes), {last}); }
+};
+
+}  // namespace kiln::gpu
