@@ -222,13 +222,14 @@ class AttentionRoutine final : public TaskRoutine {
     const auto even_blocks = [](int64_t total, int64_t most, int64_t multiple) {
       return round_up(ceil_div(total, ceil_div(total, most)), multiple);
     };
-    const int64_t unit = 6 * lanes;  // Whole tiles, in both products.
-    query_block_ =
-        !query_lanes_ ? queries_
-        : queries_ <= unit || heads * ceil_div(queries_, 2 * unit) < 32 || (nest_.causal && queries_ < 16 * unit)
-            ? unit
-            : 2 * unit;
-    if (query_lanes_ && !nest_.causal) query_block_ = even_blocks(queries_, query_block_ * 4 / 3, 2 * lanes);
+    // A unit is whole tiles in both products. More than two of the least would crowd the first cache.
+    constexpr int64_t least_unit = 48;
+    const int64_t unit = round_up(least_unit, 2 * lanes);
+    const bool is_single = unit > least_unit || queries_ <= unit || heads * ceil_div(queries_, 2 * unit) < 32 ||
+                           (nest_.causal && queries_ < 16 * unit);
+    query_block_ = !query_lanes_ ? queries_ : is_single ? unit : 2 * unit;
+    if (query_lanes_ && !nest_.causal && unit == least_unit)
+      query_block_ = even_blocks(queries_, query_block_ * 4 / 3, 2 * lanes);
     key_block_ = nest_.causal ? 4 * unit : even_blocks(keys_, query_lanes_ ? keys_for_many : keys_for_few, 4);
     if (nest_.cached) key_block_ = query_lanes_ ? keys_for_many : keys_for_few;
     tasks = heads * ceil_div(queries_, query_block_);

@@ -89,7 +89,7 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
   // Light work on longer rows is bound by memory, which is quicker one row at a time.
   const bool is_light = step.formula.cost() < 20 && spec_.operands[step.inputs.size()].varies_in_row;
   const bool groups_rows =
-      spec_.along && spec_.reduced_loops == 0 && !strided && rows_ >= 8 && columns_ <= (is_light ? 20 : 48) * lanes;
+      spec_.along && spec_.reduced_loops == 0 && !strided && rows_ >= 8 && columns_ <= (is_light ? std::max(160, 12 * lanes) : 48 * lanes) && !(is_light && step.may_bypass_cache && columns_ >= lanes);
   if (groups_rows) spec_.unroll = 2;
 
   spec_.tail = static_cast<int>(columns_ % lanes);
@@ -107,14 +107,16 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
       step.may_bypass_cache && lanes == machine().lanes() && step.outputs[0].strides[swept] == 1 && spec_.unroll > 1 &&
       (swept == 0 || columns_ * float_bytes % cache_line == 0) && rows_ * std::max(columns_, row_length) >= 4096 &&
       (transposed < 0 || (rows_ >= 256 && distinct_bytes(step.outputs[0], step.extents) > machine().l3_bytes / 4));
-  // Cheap work on data from memory is left to the hardware's prefetcher, which keeps more lines in flight.
+  // Cheap work on data from memory is left to the hardware's prefetcher, which keeps more lines in flight, but would
+  // idle during the later passes over a long row.
+  const bool has_long_rows = spec_.along && row_length >= 1024;
   for (Spec::Operand& operand : spec_.operands)
-    operand.is_large &= !(spec_.bypasses_cache && (step.reduced() || step.formula.cost() <= 12));
+    operand.is_large &= has_long_rows || !(spec_.bypasses_cache && (step.reduced() || step.formula.cost() <= 12));
   transposes_ = transposed >= 0;
   // Rows that are only read are best taken from far apart: the hardware prefetches several streams faster than one.
   spreads_groups_ = groups_rows && !spec_.operands[step.inputs.size()].varies_in_row;
   if (transposes_ || groups_rows) {
-    spec_.row_group = static_cast<int>(std::min<int64_t>(rows_, transposes_ ? 2 * lanes : std::min(4, lanes)));
+    spec_.row_group = static_cast<int>(std::min<int64_t>(rows_, transposes_ ? static_cast<int>(cache_line) / step.formula.width() : std::min(4, lanes)));
     Spec last = spec_;
     last.row_group = static_cast<int>(rows_ % spec_.row_group);
     // A lone row has no neighbours to be transposed with.
