@@ -27,7 +27,7 @@ TEST(Tiles, InnerLoopsNeverSpill) {
         const auto width = static_cast<int>(std::min(columns, tiling.tile_columns()));
         const Kernel::HotLoop loop =
             tile_kernel(layout,
-                        {.rows = tiling.tile_rows, .wide_columns = width, .depth = 256, .prefetches_strip = true})
+                        {.rows = tiling.tile_rows, .wide_columns = width, .depth = 256, .prefetches_strip = true, .prefetched_lines = 1})
                 ->hot_loop();
         SCOPED_TRACE(tiling.name() + " with taps " + std::to_string(static_cast<int>(taps)));
         EXPECT_EQ(loop.multiply_adds, TileKernelSpec::unroll * tiling.tile_rows * ceil_div(width, machine().lanes()));

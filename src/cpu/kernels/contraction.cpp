@@ -137,7 +137,9 @@ class Contraction final : public TaskRoutine {
         !problem_.layout.b_padded &&
         problem_.depth * std::abs(problem_.layout.b_bytes(problem_.layout.b_depth_stride)) > machine().l1_bytes;
     // Codes are small, and are summed chunk by chunk anyway, but their widened strips are not.
-    const int64_t cached_bytes = machine().l2_bytes / (!arithmetic().chunk ? 112 : widens_strips_ ? 256 : 16);
+    // A few rows take turns to fetch the next strip, which is best kept short.
+    const int64_t plain_share = problem_.rows > 8 && problem_.rows <= 24 ? 8 * machine().vector_bytes : 112;
+    const int64_t cached_bytes = machine().l2_bytes / (!arithmetic().chunk ? plain_share : widens_strips_ ? 256 : 16);
     const int64_t most_terms =
         is_wide ? TileKernelSpec::most_fixed_depth : std::max<int64_t>(cached_bytes / step_bytes(), 1);
     const int64_t blocks = ceil_div(problem_.depth * problem_.layout.tap_count, most_terms);
@@ -209,7 +211,12 @@ class Contraction final : public TaskRoutine {
   Product::Options options() const {
     const bool fetches_a = order_ == Product::Order::rows_first && problem_.layout.taps == Taps::none &&
                            problem_.layout.a_row_stride == problem_.depth;
-    return {order_, repeats_, fetches_a ? problem_.rows * problem_.depth * step_bytes() : 0, widens_strips_};
+    Product::Options options{order_, repeats_, fetches_a ? problem_.rows * problem_.depth * step_bytes() : 0, widens_strips_};
+    // Tiles cross a matrix of many lines in an order that the hardware can't foresee.
+    const int64_t bytes = (problem_.rows + problem_.columns) * problem_.depth * step_bytes();
+    if (repeats_ && bytes >= 16 * cache_line && bytes * outer_count_ > machine().l2_bytes / 2)
+      for (const Dims& steps : problem_.outer_steps) options.repeat_bytes.push_back(std::max<int64_t>(steps.back(), 0));
+    return options;
   }
 
   void make_products() {

@@ -89,6 +89,9 @@ Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t dept
   const int64_t blocks = std::max<int64_t>(layout.tap_count * depth_blocks_ * row_tiles_ * column_tiles_, 1);
   prefetch_step_ = streaming_ ? Spec::unroll * layout.b_bytes(layout.b_depth_stride)
                               : std::min(ceil_div(options.prefetch_bytes, blocks), most_lines * cache_line);
+  prefetched_lines_ = ceil_div(prefetch_step_, cache_line * (streaming_ ? row_tiles_ : 1));
+  std::vector<int64_t> repeat_prefetches = options.repeat_bytes;
+  for (int64_t& bytes : repeat_prefetches) bytes = std::min(ceil_div(bytes, blocks), most_lines * cache_line);
   kernel_ = tile_kernel(
       layout,
       {.rows = tiling.tile_rows,
@@ -98,9 +101,10 @@ Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t dept
        .depth = layout.arithmetic.chunk ? 0 : depth,
        .rows_first = options.order == Order::rows_first,
        .prefetches_strip = streaming_,
-       .prefetched_lines = static_cast<int>(streaming_ ? 0 : ceil_div(prefetch_step_, cache_line)),
+       .prefetched_lines = static_cast<int>(prefetched_lines_),
        .prefetches_streams = !options.streams_are_cached &&
-                             depth * layout.tap_count * layout.arithmetic.step_products() > Spec::most_fixed_depth});
+                             depth * layout.tap_count * layout.arithmetic.step_products() > Spec::most_fixed_depth,
+ .repeat_prefetches = repeat_prefetches});
 }
 
 void Product::run(const Addresses& addresses, const Block& block) const {
@@ -129,10 +133,11 @@ void Product::run_tiles(const Addresses& addresses, const Block& block) const {
   arguments[Spec::prefetch_address] = block.prefetch;
   arguments[Spec::prefetch_step] = prefetch_step_;
   if (streaming_) {
-    // Each row of tiles fetches its share of the next strip, a line at most for each block of the depth.
+    // Each row of tiles fetches its share of the next strip.
     arguments[Spec::prefetch_address] =
         block.prefetch ? block.prefetch - addresses[Spec::b] : block.column_tiles.size() * strip_step_;
-    arguments[Spec::prefetch_step] = std::min(cache_line, ceil_div(prefetch_step_, block.row_tiles.size()));
+    arguments[Spec::prefetch_step] =
+        std::min(prefetched_lines_ * cache_line, ceil_div(prefetch_step_, block.row_tiles.size()));
   }
   for (size_t i = 0; i < operands_; ++i) {
     arguments[Spec::address(i)] = addresses[i];

@@ -47,6 +47,7 @@ class Product {
     bool streams_are_cached = false;  ///< Whether the epilogue works on scratch that is in the cache already.
     int64_t prefetch_bytes = 0;       ///< If not streaming: how much of some other memory to fetch over all the tiles.
     bool widens_strips = false;  ///< Whether each strip of packed B is first widened into scratch, for all the rows.
+    std::vector<int64_t> repeat_bytes;  ///< If later repeats are to be fetched: how far apart each operand's are.
   };
 
   Product() = default;
@@ -76,6 +77,7 @@ class Product {
   size_t operands_ = 0;
   bool streaming_ = false;
   int64_t depth_blocks_ = 0, row_tiles_ = 0, tall_tiles_ = 0, column_tiles_ = 0, wide_tiles_ = 0, strip_step_ = 0;
+  int64_t prefetched_lines_ = 0;
   int64_t prefetch_step_ = 0;  ///< If streaming, for one row of tiles; more rows share it.
 };
 

@@ -11,7 +11,7 @@ using expr::Op;
 using Spec = TileKernelSpec;
 using Taps = ProductLayout::Taps;
 
-constexpr int64_t pointer_bytes = 8;
+constexpr int64_t pointer_bytes = 8, repeat_lookahead = 4096;
 
 class Generator {
  public:
@@ -29,6 +29,8 @@ class Generator {
       at.push_back(is_used(i) ? b_.variable(b_.argument(Spec::address(i))) : Reg{});
     if (spec_.prefetches_strip || spec_.prefetched_lines) prefetch_ = b_.variable(b_.argument(Spec::prefetch_address));
     b_.loop(b_.argument(Spec::repeats), [&] {
+      for (size_t i = 0; i < spec_.repeat_prefetches.size(); ++i)
+        later_.push_back(spec_.repeat_prefetches[i] ? b_.variable(b_.offset(at[i], repeat_lookahead)) : Reg{});
       if (spec_.rows_first)
         over_rows(at, [&](const Pointers& row) { over_columns(row, [&](const Pointers& one) { tile(one); }); });
       else
@@ -135,12 +137,19 @@ class Generator {
 
   void sum_over_depth(Reg a, const std::vector<Reg>& rows, Reg b) {
     const auto block = [&](int first) {
-      const int streams = spec_.prefetches_strip ? vectors_ : spec_.prefetched_lines;
-      const int64_t spacing = spec_.prefetches_strip ? steps_[Spec::b].vector : cache_line;
+      std::vector<Address> lines;
+      for (int64_t line = 0; line < spec_.prefetched_lines; ++line)
+        for (int vector = 0; vector < (spec_.prefetches_strip ? vectors_ : 1); ++vector)
+          lines.push_back({prefetch_, vector * steps_[Spec::b].vector + line * cache_line});
+      for (size_t i = 0; i < later_.size(); ++i)
+        for (int64_t bytes = 0; bytes < spec_.repeat_prefetches[i]; bytes += cache_line)
+          lines.push_back({later_[i], bytes});
       for (int k = 0; k < Spec::unroll; ++k) {
         multiply_add(a, rows, b, first + k);
-        for (int i = k; i < streams; i += Spec::unroll) b_.prefetch({prefetch_, i * spacing}, 2);
+        for (size_t i = k; i < lines.size(); i += Spec::unroll) b_.prefetch(lines[i], 2);
       }
+      for (size_t i = 0; i < later_.size(); ++i)
+        if (later_[i]) b_.advance(later_[i], spec_.repeat_prefetches[i]);
       if (prefetch_) b_.advance(prefetch_, b_.argument(Spec::prefetch_step));
     };
     int done = 0;
@@ -195,6 +204,7 @@ class Generator {
   int rows_ = 0, columns_ = 0, vectors_ = 0;  ///< Of the tile at hand.
   std::vector<Reg> sums_;
   Reg prefetch_;
+  Pointers later_;  ///< What is being fetched of later repeats.
 };
 
 }  // namespace
@@ -216,6 +226,7 @@ KernelPointer tile_kernel(const ProductLayout& layout, const Spec& spec) {
       << layout.epilogue << layout.arithmetic << spec.rows << spec.has_short << spec.wide_columns << spec.narrow_columns
       << (spec.depth > Spec::most_fixed_depth ? ~(spec.depth % Spec::unroll) : spec.depth) << spec.rows_first
       << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams;
+  for (int64_t bytes : spec.repeat_prefetches) key << bytes;
   return cached_kernel(text("tile_{}x{}", spec.rows, std::max(spec.wide_columns, spec.narrow_columns)), key,
                        [&](Builder& builder) { Generator(builder, layout, spec).run(); });
 }

@@ -45,9 +45,11 @@ struct TileKernelSpec {
   int wide_columns = 0, narrow_columns = 0;  ///< 0 where there is no such tile.
   int64_t depth = 0;                         ///< Code depends only on its remainder, unless it is small.
   bool rows_first = false;
-  bool prefetches_strip = false;    ///< Whether the next strip of B is fetched during this one.
-  int prefetched_lines = 0;         ///< Otherwise, how many lines of some other memory, for each block of the depth.
+  bool prefetches_strip = false;  ///< Whether the next strip of B is fetched during this one.
+  int prefetched_lines = 0;  ///< For each block of the depth: of each of its vectors, or else of some other memory.
   bool prefetches_streams = false;  ///< Whether a tile asks for its epilogue's lines before it starts.
+  /// For each operand, the bytes of later repeats that each block of the depth fetches.
+  std::vector<int64_t> repeat_prefetches;
 
   /// Each operand has an address and a step from one repeat to the next.
   enum Argument {

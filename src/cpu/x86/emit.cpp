@@ -182,7 +182,8 @@ class Emitter : Xbyak::CodeGenerator {
         return instruction.type == s64 ? mov(scalar(to), memory(placed.address))
                                        : movsxd(scalar(to), memory(placed.address, dword));
       case Code::prefetch:
-        return instruction.immediate == 1 ? prefetcht0(memory(placed.address)) : prefetcht1(memory(placed.address));
+        return instruction.immediate == 1 || features_.fills_first_cache ? prefetcht0(memory(placed.address))
+                                                                         : prefetcht1(memory(placed.address));
       case Code::load:
         if (instruction.broadcast) return vbroadcastss(whole(to), memory(placed.address));
         return load(to, memory(placed.address), instruction.bytes);

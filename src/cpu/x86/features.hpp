@@ -15,7 +15,8 @@ struct Features {
 
   Level level = sse41;
   bool vnni = false, bf16 = false, amx = false;
-  bool windows = false;  ///< The calling convention; otherwise it is System V's.
+  bool fills_first_cache = false;  ///< Whether prefetches for the second cache go to the first.
+  bool windows = false;            ///< The calling convention; otherwise it is System V's.
 
   constexpr int vector_bytes() const { return level == avx512 ? 64 : level == sse41 ? 16 : 32; }
   /// Without FMA, the emitter keeps register 0 for products, and for arguments that SSE would overwrite.

@@ -70,12 +70,19 @@ constexpr Level levels[] = {{"sse41", {Features::sse41}},
                             {"avx512_bf16", {Features::avx512, true, true}},
                             {"amx", {Features::avx512, true, true, true}}};
 
+Features tuned(Features features) {
+  // On Zen 5, streams that are fetched only into the second cache run a quarter slower.
+  static const bool is_amd = cpuid(0)[ebx] == signature_AMD_ebx;
+  features.fills_first_cache = is_amd;
+  return features;
+}
+
 template <size_t index>
 constexpr vir::Target target_of() {
   constexpr Features features = levels[index].features;
   return {.vector_bytes = features.vector_bytes(),
           .vector_registers = features.vector_registers(),
-          .compile = [](vir::Function function) { return compile(std::move(function), levels[index].features); },
+          .compile = [](vir::Function function) { return compile(std::move(function), tuned(levels[index].features)); },
           .dots = {.u8_s8 = features.vnni,
                    .s16 = features.vnni,
                    .bf16 = features.bf16,
