@@ -25,14 +25,22 @@ TEST(Tiles, InnerLoopsNeverSpill) {
         const ProductLayout layout{taps, taps == Taps::none ? 1 : 9,  256,  1,       8, 9 * 2048,
                                    2048, taps == Taps::lists ? 9 : 0, true, epilogue};
         const auto width = static_cast<int>(std::min(columns, tiling.tile_columns()));
-        const Kernel::HotLoop loop =
-            tile_kernel(layout,
-                        {.rows = tiling.tile_rows, .wide_columns = width, .depth = 256, .prefetches_strip = true, .prefetched_lines = 1})
-                ->hot_loop();
+        const Kernel::HotLoop loop = tile_kernel(layout, {.rows = tiling.tile_rows,
+                                                          .wide_columns = width,
+                                                          .depth = 256,
+                                                          .prefetches_strip = true,
+                                                          .prefetched_lines = 1})
+                                         ->hot_loop();
         SCOPED_TRACE(tiling.name() + " with taps " + std::to_string(static_cast<int>(taps)));
         EXPECT_EQ(loop.multiply_adds, TileKernelSpec::unroll * tiling.tile_rows * ceil_div(width, machine().lanes()));
         EXPECT_EQ(loop.spills, 0);
         EXPECT_EQ(loop.moves, 0);
+        if (machine().multiplies_by_lane) continue;  // NEON's far offsets take instructions of their own.
+        // Besides: the loads (SSE shuffles each broadcast), a prefetch for each vector, three pointers and the branch.
+        const int64_t vectors = ceil_div(width, machine().lanes());
+        const int64_t loads =
+            TileKernelSpec::unroll * (vectors + tiling.tile_rows * (machine().isa == "sse41" ? 2 : 1));
+        EXPECT_LE(loop.instructions, loop.multiply_adds + loads + vectors + 4);
       }
 }
 

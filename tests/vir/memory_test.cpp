@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <numeric>
 #include <random>
 
 #include "support.hpp"
@@ -169,6 +170,37 @@ TEST(Memory, OffsetsPast32Bits) {
     check_store(f32, spaced(lanes - 1, 1), -2 * far,
                 [&](Builder& b, Address at, Reg value) { b.store(f32, via_far(b, at), value, lanes - 1); });
   }
+}
+
+TEST(FarMemory, StridesPast32Bits) {
+  const int lanes = lanes_of(s32);
+  const int64_t stride = (int64_t{1} << 31) + 4, bytes = lanes * stride;
+  auto* start =
+      static_cast<uint8_t*>(mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  if (start == MAP_FAILED) GTEST_SKIP() << "the address space is limited";
+  for (int64_t i = 0; i < lanes; ++i) ASSERT_EQ(mprotect(start + (i << 31), 128, PROT_READ | PROT_WRITE), 0);
+  std::vector<uint64_t> values(lanes), offsets(lanes_of(s64));
+  for (size_t i = 0; i < offsets.size(); ++i) offsets[i] = i * stride / 4;
+
+  for (const bool is_known : {false, true}) {
+    std::iota(values.begin(), values.end(), 100 + is_known);
+    Builder b;
+    const Address first = {b.argument(0)};
+    const Reg step = is_known ? b.scalar(stride) : b.argument(2);
+    b.store_strided(s32, first, step, b.constant_lanes(s32, values), lanes);
+    std::vector<Address> rows(lanes);
+    for (int i = 0; i < lanes; ++i) rows[i] = first + i * stride;
+    const Reg loaded[] = {b.load_strided(s32, first, step, lanes), b.load_transposed(s32, rows, 2)[0],
+                          b.gather(s32, first, b.constant_lanes(s64, offsets), lanes / 2)};
+    std::array<std::array<uint32_t, max_lanes>, 3> results;
+    for (int64_t way = 0; way < 3; ++way) b.store(s32, {b.argument(1), way * max_vector_bytes}, loaded[way], lanes);
+    Kernel(std::move(b).finish(), "far")(std::array{word(start), word(&results), stride}.data());
+    for (int i = 0; i < lanes; ++i) {
+      EXPECT_EQ(expr::load_element(s32, start + i * stride), values[i]);
+      for (int way = 0; way < (i < lanes / 2 ? 3 : 2); ++way) EXPECT_EQ(results[way][i], values[i]);
+    }
+  }
+  munmap(start, bytes);
 }
 
 TEST(Memory, StreamingStoresAndLocalMemory) {

@@ -211,7 +211,8 @@ class Contraction final : public TaskRoutine {
   Product::Options options() const {
     const bool fetches_a = order_ == Product::Order::rows_first && problem_.layout.taps == Taps::none &&
                            problem_.layout.a_row_stride == problem_.depth;
-    Product::Options options{order_, repeats_, fetches_a ? problem_.rows * problem_.depth * step_bytes() : 0, widens_strips_};
+    Product::Options options{order_, repeats_, fetches_a ? problem_.rows * problem_.depth * step_bytes() : 0,
+                             widens_strips_};
     // Tiles cross a matrix of many lines in an order that the hardware can't foresee.
     const int64_t bytes = (problem_.rows + problem_.columns) * problem_.depth * step_bytes();
     if (repeats_ && bytes >= 16 * cache_line && bytes * outer_count_ > machine().l2_bytes / 2)

@@ -88,8 +88,9 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
                                                                 : 4;
   // Light work on longer rows is bound by memory, which is quicker one row at a time.
   const bool is_light = step.formula.cost() < 20 && spec_.operands[step.inputs.size()].varies_in_row;
-  const bool groups_rows =
-      spec_.along && spec_.reduced_loops == 0 && !strided && rows_ >= 8 && columns_ <= (is_light ? std::max(160, 12 * lanes) : 48 * lanes) && !(is_light && step.may_bypass_cache && columns_ >= lanes);
+  const bool groups_rows = spec_.along && spec_.reduced_loops == 0 && !strided && rows_ >= 8 &&
+                           columns_ <= (is_light ? std::max(160, 12 * lanes) : 48 * lanes) &&
+                           !(is_light && step.may_bypass_cache && columns_ >= lanes);
   if (groups_rows) spec_.unroll = 2;
 
   spec_.tail = static_cast<int>(columns_ % lanes);
@@ -116,7 +117,8 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
   // Rows that are only read are best taken from far apart: the hardware prefetches several streams faster than one.
   spreads_groups_ = groups_rows && !spec_.operands[step.inputs.size()].varies_in_row;
   if (transposes_ || groups_rows) {
-    spec_.row_group = static_cast<int>(std::min<int64_t>(rows_, transposes_ ? static_cast<int>(cache_line) / step.formula.width() : std::min(4, lanes)));
+    spec_.row_group = static_cast<int>(std::min<int64_t>(
+        rows_, transposes_ ? static_cast<int>(cache_line) / step.formula.width() : std::min(4, lanes)));
     Spec last = spec_;
     last.row_group = static_cast<int>(rows_ % spec_.row_group);
     // A lone row has no neighbours to be transposed with.

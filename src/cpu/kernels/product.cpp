@@ -92,19 +92,18 @@ Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t dept
   prefetched_lines_ = ceil_div(prefetch_step_, cache_line * (streaming_ ? row_tiles_ : 1));
   std::vector<int64_t> repeat_prefetches = options.repeat_bytes;
   for (int64_t& bytes : repeat_prefetches) bytes = std::min(ceil_div(bytes, blocks), most_lines * cache_line);
-  kernel_ = tile_kernel(
-      layout,
-      {.rows = tiling.tile_rows,
-       .has_short = tall_tiles_ < row_tiles_,
-       .wide_columns = static_cast<int>(wide_tiles_ ? tiling.tile_columns() : 0),
-       .narrow_columns = static_cast<int>(tiling.columns % tiling.tile_columns()),
-       .depth = layout.arithmetic.chunk ? 0 : depth,
-       .rows_first = options.order == Order::rows_first,
-       .prefetches_strip = streaming_,
-       .prefetched_lines = static_cast<int>(prefetched_lines_),
-       .prefetches_streams = !options.streams_are_cached &&
-                             depth * layout.tap_count * layout.arithmetic.step_products() > Spec::most_fixed_depth,
- .repeat_prefetches = repeat_prefetches});
+  kernel_ = tile_kernel(layout, {.rows = tiling.tile_rows,
+                                 .has_short = tall_tiles_ < row_tiles_,
+                                 .wide_columns = static_cast<int>(wide_tiles_ ? tiling.tile_columns() : 0),
+                                 .narrow_columns = static_cast<int>(tiling.columns % tiling.tile_columns()),
+                                 .depth = layout.arithmetic.chunk ? 0 : depth,
+                                 .rows_first = options.order == Order::rows_first,
+                                 .prefetches_strip = streaming_,
+                                 .prefetched_lines = static_cast<int>(prefetched_lines_),
+                                 .prefetches_streams = !options.streams_are_cached &&
+                                                       depth * layout.tap_count * layout.arithmetic.step_products() >
+                                                           Spec::most_fixed_depth,
+                                 .repeat_prefetches = repeat_prefetches});
 }
 
 void Product::run(const Addresses& addresses, const Block& block) const {

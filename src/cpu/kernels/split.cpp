@@ -33,7 +33,8 @@ std::optional<Split> choose_split(const Step& step) {
     const bool one_pass = step.formula.results.size() == 1 && std::ranges::max(step.formula.reduction_depths()) == 1 &&
                           step.outputs[0].strides[axis] == 0;
     if (!keeps_swept && length <= (one_pass && length * row_bytes > machine().l2_bytes ? 32 : 512)) return std::nullopt;
-    wanted = std::clamp<int64_t>((one_pass ? machine().l1_bytes * 3 / 4 : machine().l2_bytes / 8) / row_bytes, one_pass ? 16 : 32, 256);
+    wanted = std::clamp<int64_t>((one_pass ? machine().l1_bytes * 3 / 4 : machine().l2_bytes / 8) / row_bytes,
+                                 one_pass ? 16 : 32, 256);
   }
   const int64_t chunk = std::clamp<int64_t>(wanted / inside, 1, step.extents[axis]);
   if (chunk == step.extents[axis] && !keeps_swept) return std::nullopt;

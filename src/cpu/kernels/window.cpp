@@ -244,7 +244,7 @@ class WindowRoutine final : public TaskRoutine {
         vectors * (3 + 0.6 * static_cast<double>(element_count(geometry_.kernel) * std::max(spec_.group, 1))), threads);
     const int64_t lines = element_count(lines_);
     // Tasks keep their bands whole, unless that would leave threads idle.
-    if (spec_.channel_lanes && last_ > 0 ) wanted = std::min(wanted, round_up(ceil_div(lines, band_), threads));
+    if (spec_.channel_lanes && last_ > 0) wanted = std::min(wanted, round_up(ceil_div(lines, band_), threads));
     line_parts_ = spec_.channel_lanes ? std::min(lines, wanted) : extents_[0];
     if (!spec_.channel_lanes) channel_parts_ = std::min(extents_[1], ceil_div(wanted, line_parts_));
     line_parts_ = std::clamp(ceil_div(wanted, channel_parts_), line_parts_, lines);
