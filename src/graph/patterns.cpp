@@ -12,6 +12,7 @@
 #include "ops/elementwise.hpp"
 #include "ops/matmul.hpp"
 #include "ops/norms.hpp"
+#include "ops/quantization.hpp"
 
 namespace kiln::graph {
 namespace {
@@ -70,11 +71,16 @@ class Rewriter {
 
   Value rewritten(int id) {
     if (node(id).constant) return {new_, new_->add_constant(*node(id).constant)};
-    for (const auto pattern :
-         {&Rewriter::gelu_at, &Rewriter::attention_at, &Rewriter::folded_batch_norm_at, &Rewriter::extended_concat_at})
+    for (const auto pattern : {&Rewriter::gelu_at, &Rewriter::attention_at, &Rewriter::folded_batch_norm_at,
+                               &Rewriter::extended_concat_at, &Rewriter::gated_half_at})
       if (Value value = (this->*pattern)(id)) return value;
     std::vector<Value> inputs;
     for (int input : node(id).inputs) inputs.push_back(copies_[input]);
+    return applied(id, inputs);
+  }
+
+  /// A node's operator on other inputs.
+  Value applied(int id, const std::vector<Value>& inputs) const {
     const Value narrow = on_narrow_sources(*node(id).op, inputs);
     return narrow ? narrow : ops::add_node(node(id).op, inputs);
   }
@@ -214,6 +220,51 @@ class Rewriter {
     std::vector<Value> inputs = {copies_[earlier]};
     for (int part : std::span(parts).subspan(prefix.size())) inputs.push_back(copies_[part]);
     return ops::add_node(node(id).op, inputs);
+  }
+
+  /// Half the columns of a product, where one half gates the other, come from a product with half the weights. The gate
+  /// can then be an epilogue.
+  Value gated_half_at(int id) {
+    if (!is(id, "slice") || readers_[id].empty()) return {};
+    const int whole = input(id, 0);
+    const auto is_half = [&](int part) {
+      return part >= 0 && is(part, "slice") && node(input(part, 1)).type.shape == Dims{1} &&
+             node(part).type.shape.back() > 0 && 2 * node(part).type.shape.back() == node(whole).type.shape.back();
+    };
+    const auto is_factor = [&](int half) {
+      return is_read_once(half) && readers_[half][0] >= 0 && is(readers_[half][0], "mul");
+    };
+    const std::vector<int>& halves = readers_[whole];
+    if (halves.size() != 2 || !std::ranges::all_of(halves, is_half) || std::ranges::none_of(halves, is_factor))
+      return {};
+    int product = whole;
+    if (is(whole, "add")) {
+      const int bias = follows_from_constants(input(whole, 1));
+      product = input(whole, 1 - bias);
+      if (!follows_from_constants(input(whole, bias)) || !is_read_once(product)) return {};
+    }
+    if (!node(product).as<ops::MatrixProduct>() || !follows_from_constants(input(product, 1))) return {};
+    return is_static(node(input(product, 1)).type.shape) ? cut_like(id, whole, -1) : Value();
+  }
+
+  /// A node cut along an axis, counted from the end, as a slice cuts its own. Weights are cut before they are widened.
+  Value cut_like(int cut, int id, int axis, int depth = 0) const {
+    const Dims& shape = node(id).type.shape;
+    if (shape.size() < -axis || shape[shape.size() + axis] == 1) return copies_[id];
+    const auto* dequantize = node(id).as<ops::Dequantize>();
+    const bool is_product = node(id).as<ops::MatrixProduct>() && depth < 2 && axis == -1;
+    const bool opens = is_product || is(id, "transpose") || is(id, "cast") || (is(id, "add") && depth == 0) ||
+                       (dequantize && (dequantize->group == 0 || dequantize->axis != shape.size() + axis));
+    if (!opens || depth == max_pattern_depth)
+      return slice(copies_[id], {axis}, copies_[input(cut, 1)], copies_[input(cut, 2)], copies_[input(cut, 3)]);
+    if (is(id, "transpose")) {
+      const ops::Argument numbered{{u8, identity_order(shape.size())}};
+      axis = static_cast<int>(node(id).op->infer({&numbered, 1}).shape[shape.size() + axis]) - shape.size();
+    }
+    std::vector<Value> inputs;
+    for (int operand : node(id).inputs)
+      inputs.push_back(is_product && inputs.empty() ? copies_[operand] : cut_like(cut, operand, axis, depth + 1));
+    return applied(id, inputs);
   }
 
   bool follows_from_constants(int id, int depth = 0) const {

@@ -111,6 +111,25 @@ def test_experts_keep_their_weights_narrow(normal: Normal, form: str, rows: int)
     assert [step.flops for step in layer.explain(x, picks) if step.nest == "contract"] == [2 * rows * 2 * 64 * 40]
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("form", ["f32", "bf16", "s4"])
+def test_a_gate_from_one_matrix_is_an_epilogue(normal: Normal, form: str, interleaved: bool) -> None:
+    x, weights, bias = normal(2, 5, 64), normal(76, 64) / 8, normal(76)
+    first, second = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(38), slice(38, None))
+    fit = kiln.fit_quantization(weights, kiln.s4, -1, 32)
+    stored = kiln.quantize(weights, kiln.s4, *fit) if form == "s4" else kiln.cast(weights, form)
+
+    def gated(x: Any, w: Any) -> Any:
+        h = x @ (kiln.dequantize(w, *fit) if form == "s4" else kiln.cast(w, kiln.f32)).T + bias
+        return kiln.silu(h[..., first]) * h[..., second]
+
+    layer = kiln.jit(lambda x: gated(x, x.graph.constant(stored)))
+    np.testing.assert_allclose(layer(x), gated(x, stored), atol=1e-5)
+    steps = layer.explain(x)
+    assert [step.nest for step in steps] == ["contract"] * 2
+    assert all(("s4" in step.plan) == (form == "s4") for step in steps)
+
+
 def seeded_weights(normal: Normal) -> dict[str, np.ndarray]:
     shapes = {"self_attn.q_proj": (96, 96), "self_attn.k_proj": (32, 96), "self_attn.v_proj": (32, 96)}
     shapes |= {"self_attn.o_proj": (96, 96), "mlp.gate_proj": (160, 96), "mlp.up_proj": (160, 96)}
