@@ -77,6 +77,8 @@ Machine detect() {
     machine.dots = target->dots;
     machine.fuses_multiply_add = target->fuses_multiply_add;
   }
+  // The interpreter is quickest where one instruction does most.
+  if (!machine.target) machine.dots = {.u8_s8 = true, .s8_s8 = true, .s16 = true, .bf16 = true, .matrices = true};
   return machine;
 }
 

@@ -5,6 +5,7 @@
 #include <kiln/kiln.hpp>
 #include <random>
 
+#include "base/errors.hpp"
 #include "cpu/kernels/product.hpp"
 #include "expr/math.hpp"
 
@@ -13,35 +14,67 @@ namespace {
 
 using Taps = ProductLayout::Taps;
 
-TEST(Tiles, InnerLoopsNeverSpill) {
-  if (!machine().target) GTEST_SKIP() << "the interpreter has no registers";
+Epilogue long_epilogue(DType sums) {
   Epilogue epilogue{{}, {{f32, 0, 1}, {f32, 512, 1}, {f32, 512, 1}}};
   expr::Formula& formula = epilogue.formula;
-  formula.results = {(exp(formula.load(0, f32) + formula.load(1, f32)) + formula.load(2, f32)).id};
-  for (const Taps taps : {Taps::none, Taps::offsets, Taps::lists})
-    for (const int64_t rows : {1, 2, 3, 4, 5, 6, 8, 12, 48})
-      for (const int64_t columns : {5, 8, 16, 24, 32, 64, 96}) {
-        const Tiling tiling = Tiling::choose(rows, columns, taps == Taps::lists);
-        const ProductLayout layout{taps, taps == Taps::none ? 1 : 9,  256,  1,       8, 9 * 2048,
-                                   2048, taps == Taps::lists ? 9 : 0, true, epilogue};
-        const auto width = static_cast<int>(std::min(columns, tiling.tile_columns()));
-        const Kernel::HotLoop loop = tile_kernel(layout, {.rows = tiling.tile_rows,
-                                                          .wide_columns = width,
-                                                          .depth = 256,
-                                                          .prefetches_strip = true,
-                                                          .prefetched_lines = 1})
-                                         ->hot_loop();
-        SCOPED_TRACE(tiling.name() + " with taps " + std::to_string(static_cast<int>(taps)));
-        EXPECT_EQ(loop.multiply_adds, TileKernelSpec::unroll * tiling.tile_rows * ceil_div(width, machine().lanes()));
-        EXPECT_EQ(loop.spills, 0);
-        EXPECT_EQ(loop.moves, 0);
-        if (machine().multiplies_by_lane) continue;  // NEON's far offsets take instructions of their own.
-        // Besides: the loads (SSE shuffles each broadcast), a prefetch for each vector, three pointers and the branch.
-        const int64_t vectors = ceil_div(width, machine().lanes());
-        const int64_t loads =
-            TileKernelSpec::unroll * (vectors + tiling.tile_rows * (machine().isa == "sse41" ? 2 : 1));
-        EXPECT_LE(loop.instructions, loop.multiply_adds + loads + vectors + 4);
-      }
+  formula.results = {(exp(convert(formula.load(0, sums), f32) + formula.load(1, f32)) + formula.load(2, f32)).id};
+  return epilogue;
+}
+
+/// Those of plain products that this CPU uses.
+std::vector<Arithmetic> arithmetics() {
+  const vir::Dots& dots = machine().dots;
+  std::vector<Arithmetic> all = {{}};
+  if (dots.u8_s8) all.push_back({u8, s8});
+  if (dots.s8_s8) all.push_back({s8, s8});
+  if (!dots.u8_s8) all.push_back({s16, s8});
+  if (dots.bf16) all.push_back({bf16, bf16});
+  return all;
+}
+
+TEST(Tiles, InnerLoopsNeverSpill) {
+  if (!machine().target) GTEST_SKIP() << "the interpreter has no registers";
+  for (const Arithmetic& arithmetic : arithmetics())
+    for (const Taps taps : {Taps::none, Taps::offsets, Taps::lists})
+      for (const int64_t rows : {1, 2, 3, 4, 5, 6, 8, 12, 48})
+        for (const int64_t columns : {5, 8, 16, 24, 32, 64, 96}) {
+          const Tiling tiling = Tiling::choose(rows, columns, taps == Taps::lists, 1, arithmetic);
+          ProductLayout layout{.taps = taps,
+                               .tap_count = taps == Taps::none ? 1 : 9,
+                               .a_row_stride = 256,
+                               .list_length = taps == Taps::lists ? 9 : 0,
+                               .epilogue = long_epilogue(arithmetic.sum_type()),
+                               .arithmetic = arithmetic};
+          layout.use_panels(256);
+          const auto width = static_cast<int>(std::min(columns, tiling.tile_columns()));
+          const Kernel::HotLoop loop = tile_kernel(layout, {.rows = tiling.tile_rows,
+                                                            .wide_columns = width,
+                                                            .depth = 256,
+                                                            .prefetches_strip = true,
+                                                            .prefetched_lines = 1})
+                                           ->hot_loop();
+          SCOPED_TRACE(text("{} of {} with taps {}", tiling.name(), arithmetic.a, static_cast<int>(taps)));
+          EXPECT_EQ(loop.multiply_adds, TileKernelSpec::unroll * tiling.tile_rows * ceil_div(width, machine().lanes()));
+          EXPECT_EQ(loop.spills, 0);
+          EXPECT_EQ(loop.moves, 0);
+          // NEON's far offsets take instructions of their own, and so does a dot product that the CPU lacks.
+          if (machine().multiplies_by_lane || arithmetic.a == s16) continue;
+          // Besides: the loads (SSE shuffles each broadcast), a prefetch for each vector, three pointers and the
+          // branch.
+          const int64_t vectors = ceil_div(width, machine().lanes());
+          const int64_t loads =
+              TileKernelSpec::unroll * (vectors + tiling.tile_rows * (machine().isa == "sse41" ? 2 : 1));
+          EXPECT_LE(loop.instructions, loop.multiply_adds + loads + vectors + 4);
+        }
+}
+
+TEST(Tiles, MatrixLoopsOnlyLoadAndMultiply) {
+  if (!machine().target || !machine().dots.matrices) GTEST_SKIP() << "this CPU has no matrix registers";
+  ProductLayout layout{.a_row_stride = 256, .epilogue = long_epilogue(s32), .arithmetic = {u8, s8}};
+  layout.use_panels(256);
+  const Kernel::HotLoop loop = tile_kernel(layout, {.rows = 32, .wide_columns = 32, .on_matrices = true})->hot_loop();
+  EXPECT_EQ(loop.multiply_adds, 4);
+  EXPECT_EQ(loop.instructions, 4 + 4 + 2 + 1);  // Also four loads, two advances and the branch.
 }
 
 /// Builds networks with zeros for weights, which is enough to plan them.

@@ -29,6 +29,7 @@ Arithmetic Arithmetic::for_packed(const ops::Step& step) {
   if (const auto* matmul = step.as<ops::Matmul>(); matmul && matmul->coding) return for_codes(step, *matmul->coding);
   if (has_small_groups(step)) return {expr::compute_type(b), expr::compute_type(b)};
   if (is_integer(b)) return for_bytes(a, b);
+  if (a == bf16 && b == bf16 && machine().dots.matrices) return {bf16, bf16};
   // Winograd's transform saves more than 16 bits do.
   const Dims& shape = step.sources[1].shape;
   if (b != f64 && step.as<ops::Convolution>() && subrange(shape, 2, shape.size()) == Dims{3, 3}) return {};

@@ -7,6 +7,7 @@
 #include "base/errors.hpp"
 #include "cpu/kernels/few_queries.hpp"
 #include "cpu/kernels/loops.hpp"
+#include "cpu/kernels/matrix_tile.hpp"
 #include "cpu/kernels/product.hpp"
 #include "expr/codes.hpp"
 #include "expr/math.hpp"
@@ -43,6 +44,26 @@ std::unique_ptr<const LoopsRoutine> copier(const Dims& extents, const Access& fr
     element = element * step.formula.load(1, f32);
   }
   step.formula.results = {element.id};
+  return std::make_unique<const LoopsRoutine>(std::move(step), 1);
+}
+
+// Matrix registers multiply pairs of bf16. One bf16 would keep only 8 bits of a weight, so its pair is its rounded
+// value and the rest, and both meet the same value. A NaN among the weights shows in their total.
+
+Expr weight_pair(Expr weight) {
+  const Expr high = (bitcast(weight, s32) + 0x8000) & -0x10000;
+  return high | (bitcast(weight - bitcast(high, f32), s32) + 0x8000) >> 16;
+}
+
+/// The rest of a weight may be 0 or negative, so it must not meet an infinity.
+Expr value_pair(Expr value) {
+  const Expr high = bitcast(value, s32);
+  return select(abs(value) < INFINITY, high | high >> 16, high);
+}
+
+std::unique_ptr<const LoopsRoutine> pairer(const Dims& extents, const Access& from, int64_t pitch, Expr (*pair)(Expr)) {
+  ops::Step step{ops::Loops{}, extents, {}, {}, {from}, {in_memory(s32, {pitch, 1})}};
+  step.formula.results = {pair(step.formula.load(0, from.dtype)).id};
   return std::make_unique<const LoopsRoutine>(std::move(step), 1);
 }
 
@@ -163,7 +184,9 @@ class AttentionRoutine final : public TaskRoutine {
       const bool queries_come_next = shape.is_last && query + shape.queries < queries_;
       const Pointer next =
           queries_come_next ? address(queries_source, query + shape.queries, 0) : address(keys_source, key + count, 0);
-      block.weighted_sum.run({scores, values, 0, sums, decays, totals, result}, next);
+      if (on_matrices_) copy(*block.weights, scores, scratch + weights_at_);
+      block.weighted_sum.run({on_matrices_ ? scratch + weights_at_ : scores, values, 0, sums, decays, totals, result},
+                             next);
     });
     for (int64_t i = 0; is_partial_ && i < std::min(query_block_, queries_ - query); ++i) {
       const bool is_empty = keys.size() <= 0;
@@ -175,8 +198,8 @@ class AttentionRoutine final : public TaskRoutine {
   }
 
   std::string plan() const override {
-    return text("blocks of {} queries and {} keys, vectors of {}", query_block_, key_block_,
-                query_lanes_ ? "queries" : "keys");
+    return text("blocks of {} queries and {} keys, vectors of {}{}", query_block_, key_block_,
+                query_lanes_ ? "queries" : "keys", on_matrices_ ? ", matrix tiles" : "");
   }
 
  private:
@@ -186,7 +209,7 @@ class AttentionRoutine final : public TaskRoutine {
     auto operator<=>(const Shape&) const = default;  // NOLINT(modernize-use-nullptr): clang-tidy 14 sees a 0 here.
   };
   struct Block {
-    std::unique_ptr<const LoopsRoutine> queries, keys, softmax, values;
+    std::unique_ptr<const LoopsRoutine> queries, keys, softmax, weights, values;
     std::vector<std::unique_ptr<const LoopsRoutine>> masks;  ///< Transposes, where a score's operand needs one.
     Product scores, weighted_sum;
     KernelPointer dots, sums;  ///< Their stand-ins, for few queries.
@@ -215,10 +238,19 @@ class AttentionRoutine final : public TaskRoutine {
       if (i != keys_source && i != values_source) sources_[i].strides[axis + 1] = sources_[i].strides[axis];
   }
 
+  /// Queries and keys are read as words of two elements.
+  bool suits_matrices() const {
+    const auto is_bf16 = [](const ops::Source& source) { return source.dtype == bf16; };
+    return machine().dots.matrices && std::ranges::all_of(std::span(sources_).first(first_score_source), is_bf16) &&
+           !nest_.scaled && depth_ >= 2 * MatrixTile::block_steps() &&
+           (depth_ | row_stride(sources_[queries_source]) | row_stride(sources_[keys_source])) % 2 == 0;
+  }
+
   /// The blocks of keys fix the order of the sums, so they depend on the problem alone.
   void choose_blocks(int threads) {
     const int64_t lanes = machine().lanes(), heads = element_count(batch_);
     query_lanes_ = 2 * queries_ > lanes || (2 * queries_ == lanes && depth_ > 128);
+    on_matrices_ = query_lanes_ && suits_matrices();
     const auto even_blocks = [](int64_t total, int64_t most, int64_t multiple) {
       return round_up(ceil_div(total, ceil_div(total, most)), multiple);
     };
@@ -230,7 +262,9 @@ class AttentionRoutine final : public TaskRoutine {
     query_block_ = !query_lanes_ ? queries_ : is_single ? unit : 2 * unit;
     if (query_lanes_ && !nest_.causal && unit == least_unit)
       query_block_ = even_blocks(queries_, query_block_ * 4 / 3, 2 * lanes);
-    key_block_ = nest_.causal ? 4 * unit : even_blocks(keys_, query_lanes_ ? keys_for_many : keys_for_few, 4);
+    key_block_ = nest_.causal
+                     ? 4 * unit
+                     : even_blocks(keys_, query_lanes_ ? keys_for_many : keys_for_few, on_matrices_ ? lanes : 4);
     if (nest_.cached) key_block_ = query_lanes_ ? keys_for_many : keys_for_few;
     tasks = heads * ceil_div(queries_, query_block_);
     threaded = wanted_tasks(static_cast<double>(heads * std::max(queries_, lanes / 2)) *
@@ -266,7 +300,9 @@ class AttentionRoutine final : public TaskRoutine {
       *place = reserve_scratch(lanes_for(query_block_) * float_bytes);
     sums_at_ = reserve_scratch(query_block_ * padded(width_) * float_bytes);
     sums_pitch_ = padded(width_);
-    copies_keys_ = query_lanes_ && sources_[keys_source].dtype != f32;
+    weights_pitch_ = padded(key_block_);
+    weights_at_ = reserve_scratch(on_matrices_ ? query_block_ * weights_pitch_ * float_bytes : 0);
+    copies_keys_ = query_lanes_ && !on_matrices_ && sources_[keys_source].dtype != f32;
     keys_at_ = reserve_scratch(copies_keys_ ? key_block_ * depth_ * float_bytes : 0);
     copies_values_ =
         query_lanes_ && (sources_[values_source].dtype != f32 ||
@@ -307,6 +343,10 @@ class AttentionRoutine final : public TaskRoutine {
     }
     make_scores_by_product(shape, block);
 
+    if (on_matrices_) {
+      make_sums_on_matrices(shape, block);
+      return block;
+    }
     if (copies_values_) block.values = rows_copier(values_source, shape, sums_pitch_);
     const ProductLayout layout{.a_row_stride = score_strides_[0],
                                .a_depth_stride = score_strides_[1],
@@ -318,13 +358,28 @@ class AttentionRoutine final : public TaskRoutine {
     return block;
   }
 
+  void make_sums_on_matrices(const Shape& shape, Block& block) const {
+    const Access values = in_memory(bf16, {row_stride(sources_[values_source]), 1});
+    block.weights = pairer({shape.queries, shape.keys}, in_memory(f32, score_strides_), weights_pitch_, weight_pair);
+    block.values = pairer({shape.keys, width_}, values, sums_pitch_, value_pair);
+    const ProductLayout layout{.a_row_stride = weights_pitch_,
+                               .b_depth_stride = sums_pitch_,
+                               .b_vector_stride = machine().lanes(),
+                               .epilogue = sum_epilogue(shape),
+                               .arithmetic = {bf16, bf16}};
+    block.weighted_sum = Product(layout, Tiling::for_matrices(shape.queries, width_, layout.arithmetic), shape.keys,
+                                 {Product::Order::columns_first, !shape.is_last});
+  }
+
   void make_scores_by_product(const Shape& shape, Block& block) const {
     const ops::Source& q = sources_[queries_source];
+    const int terms = on_matrices_ ? 2 : 1;  // In a word.
     if (shape.is_first)
       block.queries =
-          copier({shape.queries, depth_}, in_memory(q.dtype, {row_stride(q), 1}), in_memory(f32, {1, pitch_}));
+          copier({shape.queries, depth_ / terms}, in_memory(on_matrices_ ? s32 : q.dtype, {row_stride(q) / terms, 1}),
+                 in_memory(on_matrices_ ? s32 : f32, {1, pitch_}));
     if (copies_keys_) block.keys = rows_copier(keys_source, shape, depth_);
-    ProductLayout layout{.a_row_stride = copies_keys_ ? depth_ : row_stride(sources_[keys_source]),
+    ProductLayout layout{.a_row_stride = copies_keys_ ? depth_ : row_stride(sources_[keys_source]) / terms,
                          .b_depth_stride = pitch_,
                          .b_vector_stride = machine().lanes(),
                          .epilogue = {nest_.score}};
@@ -339,7 +394,11 @@ class AttentionRoutine final : public TaskRoutine {
                                               : Stream{operand.dtype, operand.strides.back(), 0});
     }
     layout.epilogue.streams.push_back({f32, pitch_, 1});
-    block.scores = Product(layout, Tiling::choose(shape.keys, lanes_for(shape.queries)), depth_,
+    if (on_matrices_) layout.arithmetic = {bf16, bf16};
+    const int64_t columns = lanes_for(shape.queries);
+    const Tiling tiling = on_matrices_ ? Tiling::for_matrices(shape.keys, columns, layout.arithmetic)
+                                       : Tiling::choose(shape.keys, columns);
+    block.scores = Product(layout, tiling, depth_ / terms,
                            {Product::Order::rows_first, true, prefetch_bytes(values_source, shape)});
   }
 
@@ -398,11 +457,11 @@ class AttentionRoutine final : public TaskRoutine {
   Dims batch_, batch_order_;  ///< Tasks follow the keys through memory.
   int64_t queries_ = 0, keys_ = 0, new_keys_ = 0, depth_ = 0, width_ = 0;
   int64_t query_block_ = 0, key_block_ = 0;
-  bool query_lanes_ = true, copies_keys_ = false, copies_values_ = false;
-  int64_t pitch_ = 0, sums_pitch_ = 0;
+  bool query_lanes_ = true, on_matrices_ = false, copies_keys_ = false, copies_values_ = false;
+  int64_t pitch_ = 0, sums_pitch_ = 0, weights_pitch_ = 0;
   Dims score_strides_;  ///< Along queries and along keys.
   int64_t scores_at_ = 0, queries_at_ = 0, maxima_at_ = 0, totals_at_ = 0, decays_at_ = 0, sums_at_ = 0, keys_at_ = 0,
-          values_at_ = 0, stash_at_ = 0;
+          weights_at_ = 0, values_at_ = 0, stash_at_ = 0;
   std::vector<int64_t> masks_at_;
   std::map<Shape, Block> blocks_;
   mutable Cache<Block> met_blocks_{32 << 20};

@@ -4,6 +4,7 @@
 
 #include "base/errors.hpp"
 #include "cpu/kernels/contraction_problem.hpp"
+#include "cpu/kernels/matrix_tile.hpp"
 #include "cpu/kernels/product.hpp"
 
 namespace kiln::cpu {
@@ -44,9 +45,11 @@ class Contraction final : public TaskRoutine {
         lists_(problem_.layout.taps == Taps::lists),
         outer_count_(element_count(problem_.outer_extents)),
         widens_strips_(is_worth_widening(problem_)),
-        tiling_(Tiling::choose(problem_.rows, problem_.columns, lists_,
-                               ceil_div(threads, outer_count_ * problem_.groups),
-                               widens_strips_ ? arithmetic().widened() : arithmetic())) {
+        tiling_(MatrixTile::suits(problem_.layout, problem_.rows, problem_.depth)
+                    ? Tiling::for_matrices(problem_.rows, problem_.columns, arithmetic())
+                    : Tiling::choose(problem_.rows, problem_.columns, lists_,
+                                     ceil_div(threads, outer_count_ * problem_.groups),
+                                     widens_strips_ ? arithmetic().widened() : arithmetic())) {
     choose_depth_blocks();
     choose_tasks(threads);
     make_products();

@@ -4,6 +4,7 @@
 
 #include "base/errors.hpp"
 #include "cpu/kernels/chunk_kernel.hpp"
+#include "cpu/kernels/matrix_tile.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -35,6 +36,8 @@ int operand_registers(int rows, int vectors, const Arithmetic& arithmetic) {
 
 double Tiling::cycles() const {
   const int64_t vectors = ceil_div(columns, arithmetic.lanes()), wide_tiles = vectors / tile_vectors;
+  // A matrix register takes a cycle for each row of a block.
+  if (on_matrices) return static_cast<double>(round_up(rows, 8) * vectors) / MatrixTile::block_steps();
   const auto row_of_tiles = [&](int height) {
     return static_cast<double>(wide_tiles) * tile_cycles(height, tile_vectors, arithmetic) +
            tile_cycles(height, vectors % tile_vectors, arithmetic);
@@ -63,11 +66,18 @@ Tiling Tiling::choose(int64_t rows, int64_t columns, bool lists, int64_t threads
   return best;
 }
 
-std::string Tiling::name() const { return text("tile {}x{}", tile_rows, std::min(tile_columns(), columns)); }
+Tiling Tiling::for_matrices(int64_t rows, int64_t columns, const Arithmetic& arithmetic) {
+  const auto height = static_cast<int>(ceil_div(rows, ceil_div(rows, MatrixTile::most_rows())));
+  return {rows, columns, height, MatrixTile::most_vectors, arithmetic, true};
+}
+
+std::string Tiling::name() const {
+  return text("{}tile {}x{}", on_matrices ? "matrix " : "", tile_rows, std::min(tile_columns(), columns));
+}
 
 Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t depth, const Options& options)
     : operands_(Spec::first_stream + stored.epilogue.streams.size()),
-      streaming_(options.order == Order::streaming),
+      streaming_(options.order == Order::streaming && !tiling.on_matrices),
 
       row_tiles_(tiling.row_tiles()),
       tall_tiles_(tiling.tall_tiles()),
@@ -83,7 +93,8 @@ Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t dept
     layout.a_depth_stride /= stored.arithmetic.step_products();
     layout.use_panels(depth);
   }
-  depth_blocks_ = layout.arithmetic.chunk ? depth : depth / Spec::unroll;
+  const int64_t block = layout.arithmetic.chunk ? 1 : tiling.on_matrices ? MatrixTile::block_steps() : Spec::unroll;
+  depth_blocks_ = depth / block;
   strip_step_ = layout.b_bytes(layout.b_vector_stride * tiling.tile_vectors);
   constexpr int64_t most_lines = 16;
   const int64_t blocks = std::max<int64_t>(layout.tap_count * depth_blocks_ * row_tiles_ * column_tiles_, 1);
@@ -96,14 +107,15 @@ Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t dept
                                  .has_short = tall_tiles_ < row_tiles_,
                                  .wide_columns = static_cast<int>(wide_tiles_ ? tiling.tile_columns() : 0),
                                  .narrow_columns = static_cast<int>(tiling.columns % tiling.tile_columns()),
-                                 .depth = layout.arithmetic.chunk ? 0 : depth,
+                                 .depth = layout.arithmetic.chunk || tiling.on_matrices ? depth % block : depth,
                                  .rows_first = options.order == Order::rows_first,
                                  .prefetches_strip = streaming_,
                                  .prefetched_lines = static_cast<int>(prefetched_lines_),
                                  .prefetches_streams = !options.streams_are_cached &&
                                                        depth * layout.tap_count * layout.arithmetic.step_products() >
                                                            Spec::most_fixed_depth,
-                                 .repeat_prefetches = repeat_prefetches});
+                                 .repeat_prefetches = repeat_prefetches,
+                                 .on_matrices = tiling.on_matrices});
 }
 
 void Product::run(const Addresses& addresses, const Block& block) const {

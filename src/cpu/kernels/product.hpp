@@ -11,11 +11,14 @@ struct Tiling {
   int64_t rows = 0, columns = 0;
   int tile_rows = 1, tile_vectors = 1;
   Arithmetic arithmetic = {};
+  bool on_matrices = false;
 
   /// The legal tiling that takes the fewest cycles. Lists of taps need a register for each row. Tiles get smaller
   /// where there would be too few for the threads that share them, which changes no sum.
   static Tiling choose(int64_t rows, int64_t columns, bool lists = false, int64_t threads = 1,
                        const Arithmetic& arithmetic = {});
+  /// For a product that MatrixTile suits.
+  static Tiling for_matrices(int64_t rows, int64_t columns, const Arithmetic& arithmetic);
   /// For each step of the depth.
   double cycles() const;
 

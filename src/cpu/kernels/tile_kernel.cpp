@@ -3,6 +3,7 @@
 #include "base/errors.hpp"
 #include "base/memory.hpp"
 #include "cpu/kernels/chunk_kernel.hpp"
+#include "cpu/kernels/matrix_tile.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -28,6 +29,8 @@ class Generator {
     for (size_t i = 0; i < steps_.size(); ++i)
       at.push_back(is_used(i) ? b_.variable(b_.argument(Spec::address(i))) : Reg{});
     if (spec_.prefetches_strip || spec_.prefetched_lines) prefetch_ = b_.variable(b_.argument(Spec::prefetch_address));
+    if (spec_.on_matrices) matrices_.emplace(b_, layout_, b_.argument(Spec::depth_blocks), spec_.depth);
+    if (matrices_ && !spec_.has_short) matrices_->set_rows(spec_.rows);
     b_.loop(b_.argument(Spec::repeats), [&] {
       for (size_t i = 0; i < spec_.repeat_prefetches.size(); ++i)
         later_.push_back(spec_.repeat_prefetches[i] ? b_.variable(b_.offset(at[i], repeat_lookahead)) : Reg{});
@@ -58,12 +61,15 @@ class Generator {
 
   void over_rows(const Pointers& start, const Body& body) {
     const Pointers at = copies_of(start, &OperandSteps::row);
-    for (int shorter = 0; shorter <= int{spec_.has_short}; ++shorter)
-      b_.loop(b_.argument(Spec::tall_tiles + shorter), [&] {
-        rows_ = spec_.rows - shorter;
+    for (int shorter = 0; shorter <= int{spec_.has_short}; ++shorter) {
+      const Reg count = b_.argument(Spec::tall_tiles + shorter);
+      rows_ = spec_.rows - shorter;
+      if (matrices_ && spec_.has_short) b_.when(count, [&] { matrices_->set_rows(rows_); });
+      b_.loop(count, [&] {
         body(at);
         advance(at, &OperandSteps::row, rows_);
       });
+    }
   }
 
   void over_columns(const Pointers& start, const Body& body) {
@@ -95,24 +101,23 @@ class Generator {
   void tile(const std::vector<Reg>& at) {
     const std::span<const Reg> streams = std::span(at).subspan(Spec::first_stream);
     if (spec_.prefetches_streams) prefetch_streams(streams);
+    if (matrices_) {
+      matrices_->start(columns_);
+      over_taps(at, [&](Reg a, Reg list, Reg b) { matrices_->sum_over_depth(a, list, b); });
+      return matrices_->finish(streams);
+    }
     sums_.clear();
     for (int i = 0; i < rows_ * vectors_ && !arithmetic_.chunk; ++i)
       sums_.push_back(b_.variable(b_.constant(arithmetic_.sum_type(), 0)));
 
     if (arithmetic_.chunk) {
       sums_ = sum_over_chunks(b_, layout_, rows_, vectors_, at[Spec::a], at[Spec::b], b_.argument(Spec::depth_blocks));
-    } else if (layout_.taps == Taps::none) {
-      sum_over_depth(at[Spec::a], {}, at[Spec::b]);
     } else {
-      const Reg table = b_.variable(at[Spec::table]), weights = b_.variable(at[Spec::b]);
-      b_.loop(b_.scalar(layout_.tap_count), [&] {
+      over_taps(at, [&](Reg a, Reg list, Reg b) {
         std::vector<Reg> rows;
-        for (int row = 0; row < rows_ && layout_.taps == Taps::lists; ++row)
-          rows.push_back(b_.load_scalar({table, row * layout_.list_length * pointer_bytes}));
-        sum_over_depth(rows.empty() ? b_.scalar_op(Op::add, at[Spec::a], b_.load_scalar({table})) : at[Spec::a], rows,
-                       weights);
-        b_.advance(table, pointer_bytes);
-        b_.advance(weights, layout_.b_bytes(layout_.b_tap_stride));
+        for (int row = 0; row < rows_ && list; ++row)
+          rows.push_back(b_.load_scalar({list, row * steps_[Spec::table].row}));
+        sum_over_depth(a, rows, b);
       });
     }
 
@@ -121,6 +126,20 @@ class Generator {
       for (int vector = 0; vector < vectors_; ++vector)
         slots.push_back({sums_[row * vectors_ + vector], row, int64_t{vector} * lanes_, lanes_of(vector)});
     layout_.epilogue.emit(b_, streams, slots);
+  }
+
+  /// Gives each tap's A, its entry in the first row's list if there are lists, and its B.
+  void over_taps(const Pointers& at, const std::function<void(Reg, Reg, Reg)>& body) {
+    if (layout_.taps == Taps::none) return body(at[Spec::a], {}, at[Spec::b]);
+    const Reg table = b_.variable(at[Spec::table]), weights = b_.variable(at[Spec::b]);
+    b_.loop(b_.scalar(layout_.tap_count), [&] {
+      if (layout_.taps == Taps::lists)
+        body(at[Spec::a], table, weights);
+      else
+        body(b_.scalar_op(Op::add, at[Spec::a], b_.load_scalar({table})), {}, weights);
+      b_.advance(table, pointer_bytes);
+      b_.advance(weights, layout_.b_bytes(layout_.b_tap_stride));
+    });
   }
 
   /// The lines that the epilogue will touch arrive while the sums are made.
@@ -205,6 +224,7 @@ class Generator {
   std::vector<Reg> sums_;
   Reg prefetch_;
   Pointers later_;  ///< What is being fetched of later repeats.
+  std::optional<MatrixTile> matrices_;
 };
 
 }  // namespace
@@ -225,7 +245,7 @@ KernelPointer tile_kernel(const ProductLayout& layout, const Spec& spec) {
       << layout.b_depth_stride << layout.b_vector_stride << layout.b_tap_stride << layout.list_length << layout.b_padded
       << layout.epilogue << layout.arithmetic << spec.rows << spec.has_short << spec.wide_columns << spec.narrow_columns
       << (spec.depth > Spec::most_fixed_depth ? ~(spec.depth % Spec::unroll) : spec.depth) << spec.rows_first
-      << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams;
+      << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams << spec.on_matrices;
   for (int64_t bytes : spec.repeat_prefetches) key << bytes;
   return cached_kernel(text("tile_{}x{}", spec.rows, std::max(spec.wide_columns, spec.narrow_columns)), key,
                        [&](Builder& builder) { Generator(builder, layout, spec).run(); });

@@ -50,6 +50,7 @@ struct TileKernelSpec {
   bool prefetches_streams = false;  ///< Whether a tile asks for its epilogue's lines before it starts.
   /// For each operand, the bytes of later repeats that each block of the depth fetches.
   std::vector<int64_t> repeat_prefetches;
+  bool on_matrices = false;  ///< Whether tiles are MatrixTiles. Then `depth` is only what whole blocks leave over.
 
   /// Each operand has an address and a step from one repeat to the next.
   enum Argument {
