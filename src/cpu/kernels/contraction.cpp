@@ -173,10 +173,11 @@ class Contraction final : public TaskRoutine {
 
     repeats_ = problem_.layout.taps == Taps::none && problem_.groups == 1 && outer_count_ > 1 && depth_blocks_ == 1 &&
                !widens_strips_ && (problem_.rows + problem_.columns) * terms * step_bytes() <= cpu.l1_bytes / 2;
-    order_ = repeats_ || widens_strips_ || arithmetic().chunk      ? Product::Order::columns_first
-             : b_bytes <= cpu.l1_bytes / 2 && depth_blocks_ == 1   ? Product::Order::rows_first
-             : problem_.layout.b_padded && tiling_.row_tiles() > 1 ? Product::Order::streaming
-                                                                   : Product::Order::columns_first;
+    order_ = repeats_ || widens_strips_ || arithmetic().chunk    ? Product::Order::columns_first
+             : b_bytes <= cpu.l1_bytes / 2 && depth_blocks_ == 1 ? Product::Order::rows_first
+             : problem_.layout.b_padded && (tiling_.row_tiles() > 1 || b_bytes > cpu.l3_bytes / 8)
+                 ? Product::Order::streaming
+                 : Product::Order::columns_first;
 
     // A block of A stays in the second cache while the strips of B go by.
     const int64_t row_bytes =
@@ -217,8 +218,9 @@ class Contraction final : public TaskRoutine {
     Product::Options options{order_, repeats_, fetches_a ? problem_.rows * problem_.depth * step_bytes() : 0,
                              widens_strips_};
     // Tiles cross a matrix of many lines in an order that the hardware can't foresee.
-    const int64_t bytes = (problem_.rows + problem_.columns) * problem_.depth * step_bytes();
-    if (repeats_ && bytes >= 16 * cache_line && bytes * outer_count_ > machine().l2_bytes / 2)
+    const int64_t bytes = (problem_.rows + problem_.columns) * problem_.depth * step_bytes() +
+                          problem_.rows * problem_.columns * float_bytes;
+    if (repeats_ && bytes >= 12 * cache_line && bytes * outer_count_ > machine().l2_bytes / 2)
       for (const Dims& steps : problem_.outer_steps) options.repeat_bytes.push_back(std::max<int64_t>(steps.back(), 0));
     return options;
   }

@@ -89,7 +89,7 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
   // Light work on longer rows is bound by memory, which is quicker one row at a time.
   const bool is_light = step.formula.cost() < 20 && spec_.operands[step.inputs.size()].varies_in_row;
   const bool groups_rows = spec_.along && spec_.reduced_loops == 0 && !strided && rows_ >= 8 &&
-                           columns_ <= (is_light ? std::max(160, 12 * lanes) : 48 * lanes) &&
+                           columns_ <= (is_light ? 20 : 48) * lanes &&
                            !(is_light && step.may_bypass_cache && columns_ >= lanes);
   if (groups_rows) spec_.unroll = 2;
 

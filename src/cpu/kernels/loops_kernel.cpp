@@ -96,7 +96,7 @@ class Generator {
               emit(id, pointers, {&one_element, 1}, row);
         for (int id = 0; id < std::ssize(nodes_); ++id)
           if (const expr::Node& node = nodes_[id]; node.op == Op::load_at && row[0][node.args[0]])
-            row_offsets_[id] = offset_bytes(node, row[0][node.args[0]]);
+            row_offsets_[id] = offset_bytes(node, pointers, one_element, row[0]);
         sweep(pointers, [&](const Pointers& at, Slots slots) {
           std::vector<NodeValues> values(slots.size(), row[0]);
           if (passes_.empty() && spec_.row_group == 1) prefetch(at, slots, 0);
@@ -234,15 +234,27 @@ class Generator {
     return place.lane_stride == 0 ? first : b_.op(Op::add, node.type, first, lane_offsets(node.bits, node.type));
   }
 
-  Reg offset_bytes(const expr::Node& node, Reg offsets) {
-    return times(b_.first_lane(offsets), size_of(spec_.operands[node.bits].dtype));
+  /// An integer that is the same in all lanes. Sums of loads stay out of vectors, from which the way back is slow.
+  Reg as_scalar(int id, const Pointers& pointers, const Slot& slot, const NodeValues& values) {
+    const expr::Node& node = nodes_[id];
+    if (node.op == Op::add && values[node.args[0]] && values[node.args[1]]) {
+      const Reg first = as_scalar(node.args[0], pointers, slot, values);
+      return b_.scalar_op(Op::add, first, as_scalar(node.args[1], pointers, slot, values));
+    }
+    if (node.op == Op::load && spec_.operands[node.bits].dtype == node.type)
+      return b_.load_scalar(place_of(node.bits, pointers, slot).address, node.type);
+    return b_.first_lane(values[id]);
   }
 
-  Reg load_at(int id, Place place, const NodeValues& values) {
+  Reg offset_bytes(const expr::Node& node, const Pointers& pointers, const Slot& slot, const NodeValues& values) {
+    return times(as_scalar(node.args[0], pointers, slot, values), size_of(spec_.operands[node.bits].dtype));
+  }
+
+  Reg load_at(int id, const Pointers& pointers, const Slot& slot, Place place, const NodeValues& values) {
     const expr::Node& node = nodes_[id];
     Reg offsets = values[node.args[0]];
     if (!varies_by_lane_[node.args[0]]) {
-      const Reg bytes = row_offsets_.contains(id) ? row_offsets_[id] : offset_bytes(node, offsets);
+      const Reg bytes = row_offsets_.contains(id) ? row_offsets_[id] : offset_bytes(node, pointers, slot, values);
       place.address.index = place.address.index ? b_.scalar_op(Op::add, place.address.index, bytes) : bytes;
       return load(b_, place);
     }
@@ -272,7 +284,7 @@ class Generator {
       }
       const Place place = place_of(node.bits, pointers, slot);
       if (node.op == Op::load) return load(b_, place);
-      return node.op == Op::position ? position(node, place) : load_at(id, place, values[index]);
+      return node.op == Op::position ? position(node, place) : load_at(id, pointers, slot, place, values[index]);
     });
   }
 

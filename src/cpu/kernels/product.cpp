@@ -47,7 +47,9 @@ double Tiling::cycles() const {
 }
 
 Tiling Tiling::choose(int64_t rows, int64_t columns, bool lists, int64_t threads, const Arithmetic& arithmetic) {
-  constexpr int most_listed_rows = 8, most_vectors = 8;
+  constexpr int most_listed_rows = 8;
+  // Each vector of floats is a stream from memory, and more than four lines at a time only get in each other's way.
+  const int most_vectors = arithmetic.b == f32 ? std::min(8, 256 / machine().vector_bytes) : 8;
   const int registers = machine().vector_registers;
   Tiling best;
   double least = INFINITY;
@@ -114,6 +116,7 @@ Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t dept
                                  .prefetches_streams = !options.streams_are_cached &&
                                                        depth * layout.tap_count * layout.arithmetic.step_products() >
                                                            Spec::most_fixed_depth,
+                                 .prefetches_nearby = streaming_ && row_tiles_ == 1 && tiling.tile_rows <= 8,
                                  .repeat_prefetches = repeat_prefetches,
                                  .on_matrices = tiling.on_matrices});
 }

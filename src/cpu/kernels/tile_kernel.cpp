@@ -12,7 +12,7 @@ using expr::Op;
 using Spec = TileKernelSpec;
 using Taps = ProductLayout::Taps;
 
-constexpr int64_t pointer_bytes = 8, repeat_lookahead = 4096;
+constexpr int64_t pointer_bytes = 8, repeat_lookahead = 4096, nearby_lookahead = 2048;
 
 class Generator {
  public:
@@ -75,12 +75,15 @@ class Generator {
   void over_columns(const Pointers& start, const Body& body) {
     const Pointers at = copies_of(start, &OperandSteps::vector);
     const Reg strips = b_.scalar_op(Op::add, b_.argument(Spec::wide_tiles), b_.argument(Spec::narrow_tiles));
-    const Reg is_last = spec_.prefetches_strip ? b_.variable(b_.scalar_op(Op::sub, b_.scalar(2), strips)) : Reg{};
+    const Reg is_last = spec_.prefetches_strip && !spec_.prefetches_nearby
+                            ? b_.variable(b_.scalar_op(Op::sub, b_.scalar(2), strips))
+                            : Reg{};
     for (const bool narrow : {false, true}) {
       columns_ = narrow ? spec_.narrow_columns : spec_.wide_columns;
       vectors_ = static_cast<int>(ceil_div(columns_, lanes_));
       if (columns_ == 0) continue;
       b_.loop(b_.argument(Spec::wide_tiles + narrow), [&] {
+        if (spec_.prefetches_nearby) b_.assign(prefetch_, b_.offset(at[Spec::b], nearby_lookahead));
         if (is_last) {
           // After the last strip comes the one that the caller names, by its distance from the first.
           b_.assign(prefetch_, b_.offset(at[Spec::b], steps_[Spec::b].vector * vectors_));
@@ -245,7 +248,8 @@ KernelPointer tile_kernel(const ProductLayout& layout, const Spec& spec) {
       << layout.b_depth_stride << layout.b_vector_stride << layout.b_tap_stride << layout.list_length << layout.b_padded
       << layout.epilogue << layout.arithmetic << spec.rows << spec.has_short << spec.wide_columns << spec.narrow_columns
       << (spec.depth > Spec::most_fixed_depth ? ~(spec.depth % Spec::unroll) : spec.depth) << spec.rows_first
-      << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams << spec.on_matrices;
+      << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams << spec.prefetches_nearby
+      << spec.on_matrices;
   for (int64_t bytes : spec.repeat_prefetches) key << bytes;
   return cached_kernel(text("tile_{}x{}", spec.rows, std::max(spec.wide_columns, spec.narrow_columns)), key,
                        [&](Builder& builder) { Generator(builder, layout, spec).run(); });

@@ -48,6 +48,9 @@ struct TileKernelSpec {
   bool prefetches_strip = false;  ///< Whether the next strip of B is fetched during this one.
   int prefetched_lines = 0;  ///< For each block of the depth: of each of its vectors, or else of some other memory.
   bool prefetches_streams = false;  ///< Whether a tile asks for its epilogue's lines before it starts.
+  /// With little to do for each vector of B, a strip fetches just ahead of itself instead, so that no line is moved
+  /// twice.
+  bool prefetches_nearby = false;
   /// For each operand, the bytes of later repeats that each block of the depth fetches.
   std::vector<int64_t> repeat_prefetches;
   bool on_matrices = false;  ///< Whether tiles are MatrixTiles. Then `depth` is only what whole blocks leave over.

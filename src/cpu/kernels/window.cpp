@@ -110,7 +110,10 @@ class WindowRoutine final : public TaskRoutine {
     return distinct_bytes(source_, source_.shape) + element_count(extents_) * size_of(source_.dtype);
   }
 
-  bool is_streamed() const { return touched_bytes() > machine().l3_bytes / 6; }
+  /// Prefetches slow down what is in the last cache already, and most where there is little else to do for a load.
+  bool is_streamed() const {
+    return touched_bytes() > machine().l3_bytes / (geometry_.kernel[last_] <= 2 * spec_.stride ? 4 : 6);
+  }
 
   Range taps_of(int axis, int64_t output) const {
     const auto [first, end] = geometry_.taps_inside(axis, output, 0, source_.shape[axis + 2]);
@@ -220,7 +223,7 @@ class WindowRoutine final : public TaskRoutine {
   /// An image asks for the lines that the next band of outputs adds. A single line asks for the next block's pixels.
   void choose_prefetch() {
     const int64_t line_stride = last_ > 0 ? geometry_.strides[last_ - 1] : 1;
-    if (!spec_.channel_lanes || spec_.pixel_stride != spec_.channels || spec_.stride > geometry_.kernel[last_] ||
+    if (!spec_.channel_lanes || spec_.pixel_stride != spec_.channels || spec_.stride >= geometry_.kernel[last_] ||
         line_stride > 4)
       return;
     // Where loads set the pace, asking twice costs more than it gains unless the lines come from memory.

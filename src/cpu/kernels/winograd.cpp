@@ -154,7 +154,7 @@ class Winograd final : public TaskRoutine {
                         .b_vector_stride = points_ * channels_ * lanes_,
                         .b_padded = true,
                         .epilogue = Epilogue::plain({f32, product_pitch_, 1})},
-                       whole_vectors, channels_, {Product::Order::streaming});
+                       whole_vectors, channels_, {Product::Order::streaming, true});
     input_kernel_ = input_kernel(tile_, channels_, input_point_bytes_, is_streamed());
     for (const bool last_row : {false, true})
       for (const bool last_column : {false, true})
@@ -219,14 +219,16 @@ class Winograd final : public TaskRoutine {
 
   /// The addresses of the square of pixels that a tile reads.
   void list_pixels(const Dims& index, Pointer data, Pointer zeros, Pointer* pixels) const {
-    for (int row = 0; row < side_; ++row)
-      for (int column = 0; column < side_; ++column) {
-        const int64_t y = index[1] * tile_ - geometry_.pad_before[0] + row,
-                      x = index[2] * tile_ - geometry_.pad_before[1] + column;
-        const bool inside = y >= 0 && y < x_.shape[2] && x >= 0 && x < x_.shape[3];
-        *pixels++ =
-            inside ? data + (index[0] * x_.strides[0] + y * x_.strides[2] + x * x_.strides[3]) * float_bytes : zeros;
-      }
+    const int64_t top = index[1] * tile_ - geometry_.pad_before[0], left = index[2] * tile_ - geometry_.pad_before[1];
+    // Copies, which the stores below can't be thought to change.
+    const int64_t height = x_.shape[2], width = x_.shape[3], side = side_;
+    const int64_t line_step = x_.strides[2] * float_bytes, pixel_step = x_.strides[3] * float_bytes;
+    Pointer line = data + index[0] * x_.strides[0] * float_bytes + top * line_step;
+    for (int64_t y = top; y < top + side; ++y, line += line_step) {
+      const auto limit = static_cast<uint64_t>(y >= 0 && y < height ? width : 0);
+      for (int64_t x = left; x < left + side; ++x)
+        *pixels++ = static_cast<uint64_t>(x) < limit ? line + x * pixel_step : zeros;
+    }
   }
 
   void transform_inputs(Range tiles, Pointer data, Pointer scratch) const {

@@ -53,7 +53,9 @@ Reg Builder::scalar_op(Op op, Reg a, Reg b) {
 
 Reg Builder::offset(Reg pointer, int64_t bytes) { return scalar_op(Op::add, pointer, scalar(bytes)); }
 
-Reg Builder::load_scalar(Address address) { return define_scalar({.code = Code::load_scalar, .address = address}); }
+Reg Builder::load_scalar(Address address, DType type) {
+  return define_scalar({.code = Code::load_scalar, .type = type, .address = address});
+}
 
 Reg Builder::first_lane(Reg vector) {
   return define_scalar({.code = Code::first_lane, .source = function_[vector].type, .args = {vector}});

@@ -29,7 +29,8 @@ class Builder {
   /// add, sub, mul, min or max.
   Reg scalar_op(expr::Op op, Reg a, Reg b);
   Reg offset(Reg pointer, int64_t bytes);
-  Reg load_scalar(Address address);
+  /// Of type s64, or s32 with its sign.
+  Reg load_scalar(Address address, DType type = s64);
   /// Lane 0 of an s32 or s64 vector.
   Reg first_lane(Reg vector);
   /// A pointer to `bytes` of the kernel's stack, aligned for vectors.

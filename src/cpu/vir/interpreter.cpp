@@ -156,7 +156,7 @@ class Interpreter {
       case Code::scalar_op:
         set_lane(result, s64, 0, evaluate_scalar(instruction.op, scalar(a), scalar(b)));
         return result;
-      case Code::load_scalar: return fill(1, load);
+      case Code::load_scalar: set_lane(result, s64, 0, expr::integer_of(type, load(0))); return result;
       case Code::first_lane: return fill(1, [&](int) { return integer(instruction, 0); });
       case Code::splat: return fill(function_.lanes(type), [bits = scalar(a)](int) { return bits; });
       case Code::broadcast: return fill(function_.lanes(type), [bits = load(0)](int) { return bits; });
