@@ -78,8 +78,8 @@ const std::vector<ModelPort>& Model::inputs() const { return impl_->inputs; }
 const std::vector<ModelPort>& Model::outputs() const { return impl_->outputs; }
 const std::map<std::string, std::string>& Model::metadata() const { return impl_->metadata; }
 
-Program Model::program(Views inputs) const {
-  return impl_->program ? *impl_->program : impl_->specializer->program(inputs);
+Program Model::program(Views inputs, void* queue) const {
+  return impl_->program ? *impl_->program : impl_->specializer->program(inputs, queue);
 }
 
 }  // namespace kiln::onnx

@@ -26,11 +26,12 @@ Specializer::Specializer(ModelProto model, std::vector<ModelPort> ports, Pins pi
       options_(options),
       capacity_(programs_in_budget(model_)) {}
 
-Program Specializer::program(Views inputs) {
+Program Specializer::program(Views inputs, void* queue) {
   check(inputs);
   {
     const std::lock_guard lock(mutex_);
-    const auto found = std::ranges::find_if(entries_, [&](const Entry& e) { return e.key == key_of(e.pins, inputs); });
+    const auto found =
+        std::ranges::find_if(entries_, [&](const Entry& e) { return e.key == key_of(e.pins, inputs, queue); });
     if (found != entries_.end()) {
       entries_.splice(entries_.begin(), entries_, found);
       return found->program;
@@ -39,7 +40,7 @@ Program Specializer::program(Views inputs) {
   // Compiling takes no lock, so that threads whose programs are ready go on.
   Pins pins = first_pins_;
   for (;;) {
-    std::string key = key_of(pins, inputs);
+    std::string key = key_of(pins, inputs, queue);
     auto imported = import_model(model_, ports_, pins, inputs);
     if (Pins* more = std::get_if<Pins>(&imported)) {
       pins = std::move(*more);
@@ -69,7 +70,7 @@ void Specializer::check(Views inputs) const {
   }
 }
 
-std::string Specializer::key_of(const Pins& pins, Views inputs) const {
+std::string Specializer::key_of(const Pins& pins, Views inputs, void* queue) const {
   std::string key;
   for (size_t i = 0; i < pins.size(); ++i) {
     const View& input = inputs[i];
@@ -82,6 +83,7 @@ std::string Specializer::key_of(const Pins& pins, Views inputs) const {
                   count, max_pinned_elements);
     if (count == 0) continue;
     if (!input.data) invalid("input {:?} decides the model's graph, but its data is null", ports_[i].name);
+    synchronize(input.device, queue);
     key.append(static_cast<const char*>(Tensor::copy_of(input).data()), count * size_of(input.dtype));
   }
   return key;

@@ -12,7 +12,7 @@ class Specializer {
  public:
   Specializer(ModelProto model, std::vector<ModelPort> ports, Pins pins, Device device, const CompileOptions& options);
 
-  Program program(Views inputs);
+  Program program(Views inputs, void* queue);
 
  private:
   struct Entry {
@@ -22,7 +22,7 @@ class Specializer {
   };
 
   void check(Views inputs) const;
-  std::string key_of(const Pins& pins, Views inputs) const;
+  std::string key_of(const Pins& pins, Views inputs, void* queue) const;
 
   const ModelProto model_;
   const std::vector<ModelPort> ports_;

@@ -36,8 +36,11 @@ class KILN_API Model {
   const std::map<std::string, std::string>& metadata() const;
 
   /// The program that serves these inputs. It is always the same one, unless the inputs choose axes or a branch.
-  Program program(Views inputs) const;
-  std::vector<Tensor> run(Views inputs) const { return program(inputs).run(inputs); }
+  /// Such an input is read on the host, after the work on `queue` if it is on a GPU.
+  Program program(Views inputs, void* queue = nullptr) const;
+  std::vector<Tensor> run(Views inputs, const RunOptions& options = {}) const {
+    return program(inputs, options.queue).run_with(inputs, options);
+  }
 
  private:
   class Impl;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <kiln/graph.hpp>
 #include <memory>
@@ -52,6 +53,10 @@ struct RunOptions {
   std::vector<StepInfo>* profile = nullptr;  ///< Receives each step with its time.
   /// On a GPU: the CUDA stream or in-order cl_command_queue that takes the work; by default, the device's own.
   void* queue = nullptr;
+  /// On a GPU: tensors on the CPU are copied there and, if the run writes them, back. The run waits for those copies.
+  bool copies_host_tensors = false;
+  /// Makes each output of `run_with`, given its type, shape, dense strides and device. Its data starts on 64 bytes.
+  std::function<Tensor(const View& layout)> allocate = {};
 };
 
 /// A list of tensors for the length of one call: braces, a vector, an array or a span of views.
@@ -70,6 +75,8 @@ class KILN_API Program {
   Device device() const;
   const std::vector<Port>& inputs() const;
   const std::vector<Port>& outputs() const;
+  /// Whether a run has been captured into a CUDA graph, which then must not outlive this program.
+  bool is_captured() const;
 
   /// Writes into the caller's tensors, which may have any strides and may overlap the inputs.
   /// On a GPU it returns once the work is queued.

@@ -68,6 +68,10 @@ class KILN_API Tensor {
 };
 
 /// Copies elements between two tensors of one type and shape, on any devices. It waits as Tensor::copy_of does.
-KILN_API void copy(const View& source, const View& destination);
+/// With a `queue`, of the one GPU that it involves, it follows the work there instead.
+KILN_API void copy(const View& source, const View& destination, void* queue = nullptr);
+
+/// An unset tensor of the view's type and shape, without gaps, whose axes lie in memory in the same order.
+KILN_API Tensor dense_like(const View& view, Device device);
 
 }  // namespace kiln

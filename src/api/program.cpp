@@ -18,6 +18,7 @@
 #include "graph/patterns.hpp"
 #include "graph/plan.hpp"
 #include "graph/relocation.hpp"
+#include "ops/cache.hpp"
 
 namespace kiln {
 namespace {
@@ -109,12 +110,48 @@ class Program::Impl {
     if (verbose_ && profile) log_steps(*profile);
   }
 
-  Tensor allocate_output(View layout, const RunOptions& run_options) const {
+  Tensor allocate_for_run(View layout, const RunOptions& run_options) const {
     const int64_t bytes = element_count(layout.shape) * size_of(layout.dtype);
     const std::shared_ptr<void> memory = driver_ ? driver_->allocate(bytes, !run_options.queue) : allocate(bytes);
     layout.data = memory.get();
     return {layout, memory};
   }
+
+  /// A run's inputs or outputs, with stand-ins on the device for those that RunOptions::copies_host_tensors covers.
+  class Staged {
+   public:
+    enum class Role : uint8_t { inputs, outputs, layouts };
+
+    Staged(const Impl& program, Views given, Role role, const RunOptions& options)
+        : views(given), queue_(options.queue) {
+      if (!options.copies_host_tensors || !program.driver_) return;
+      views = moved_ = {given.begin(), given.end()};
+      for (size_t i = 0; i < given.size(); ++i) {
+        const bool is_input = role != Role::outputs && i < program.inputs.size();
+        if (!is_host(given[i].device) || (is_input && program.lowerer_.needs_elements(static_cast<int>(i)))) continue;
+        moved_[i] = dense_layout(given[i], program.device);
+        if (role == Role::layouts) continue;
+        moved_[i] = stand_ins_.emplace_back(program.allocate_for_run(moved_[i], options));
+        if (is_input) copy(given[i], moved_[i], queue_);
+        if (!is_input || program.is_written_[program.network_->inputs[i].node])
+          written_.emplace_back(moved_[i], given[i]);
+      }
+    }
+
+    void copy_back() const {
+      for (const auto& [stand_in, original] : written_) copy(stand_in, original, queue_);
+    }
+
+    Views views;
+
+   private:
+    void* queue_;
+    std::vector<View> moved_;
+    std::vector<Tensor> stand_ins_;
+    std::vector<std::pair<View, View>> written_;
+  };
+
+  bool is_captured() const { return runner_ && runner_->is_captured(); }
 
   const std::vector<Port> inputs, outputs;
   const Device device;
@@ -145,7 +182,7 @@ class Program::Impl {
 
   void check_buffers(std::string_view role, const std::vector<Port>& ports, Views views) const {
     for (size_t i = 0; i < views.size(); ++i) {
-      if (element_count(views[i].shape) == 0) continue;
+      if (is_host(views[i].device) || element_count(views[i].shape) == 0) continue;
       try {
         if (const auto bytes = driver_->buffer_bytes(views[i].data)) check_inside(views[i], *bytes);
       } catch (const Error& error) {
@@ -244,6 +281,7 @@ class Program::Impl {
   const std::unique_ptr<const graph::Target> target_;
   const std::shared_ptr<const ops::Network> network_;
   const graph::Lowerer lowerer_;
+  const std::vector<bool> is_written_ = ops::written_nodes(*network_);
   mutable Cache<Planned> plans_{plan_cache_bytes};
   mutable Workspaces workspaces_;
 };
@@ -251,18 +289,31 @@ class Program::Impl {
 Device Program::device() const { return impl_->device; }
 const std::vector<Port>& Program::inputs() const { return impl_->inputs; }
 const std::vector<Port>& Program::outputs() const { return impl_->outputs; }
+bool Program::is_captured() const { return impl_->is_captured(); }
+
+using Staged = Program::Impl::Staged;
 
 void Program::run(Views inputs, Views outputs, const RunOptions& options) const {
-  impl_->run(impl_->plan_for(inputs, &outputs, options), inputs, outputs, options);
+  const Staged in(*impl_, inputs, Staged::Role::inputs, options), out(*impl_, outputs, Staged::Role::outputs, options);
+  impl_->run(impl_->plan_for(in.views, &out.views, options), in.views, out.views, options);
+  in.copy_back();
+  out.copy_back();
 }
 
 std::vector<Tensor> Program::run_with(Views inputs, const RunOptions& options) const {
-  const auto planned = impl_->plan_for(inputs, nullptr, options);
+  const Staged in(*impl_, inputs, Staged::Role::inputs, options);
+  const auto planned = impl_->plan_for(in.views, nullptr, options);
   std::vector<View> views = planned->outputs;
   std::vector<Tensor> tensors;
   tensors.reserve(views.size());
-  for (View& view : views) view.data = tensors.emplace_back(impl_->allocate_output(view, options)).data();
-  impl_->run(planned, inputs, views, options);
+  for (View& view : views) {
+    const View& made =
+        tensors.emplace_back(options.allocate ? options.allocate(view) : impl_->allocate_for_run(view, options));
+    if (options.allocate) check_allocated(made, view);
+    view = made;
+  }
+  impl_->run(planned, in.views, views, options);
+  in.copy_back();
   return tensors;
 }
 
@@ -274,7 +325,8 @@ std::vector<Dims> Program::output_shapes(Views inputs) const {
 }
 
 std::vector<StepInfo> Program::explain(Views inputs, const RunOptions& options) const {
-  return impl_->plan_for(inputs, nullptr, options)->plan.explain();
+  const Staged in(*impl_, inputs, Staged::Role::layouts, options);
+  return impl_->plan_for(in.views, nullptr, options)->plan.explain();
 }
 
 namespace {

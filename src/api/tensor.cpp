@@ -26,16 +26,16 @@ void copy_on_host(const View& source, const View& destination) {
   } while (next_index(index, outer));
 }
 
-void copy_on_device(const View& source, const View& destination) {
+void copy_on_device(const View& source, const View& destination, void* queue) {
   Graph graph;
   graph.output(graph.input("source", source.dtype, source.shape), "destination");
-  compile(graph, source.device).run({source}, {destination});
-  synchronize(source.device);
+  const Program program = compile(graph, source.device);
+  program.run({source}, {destination}, {.queue = queue});
+  synchronize(source.device, queue);
 }
 
-bool is_row_major(const View& view) {
-  return broadcast_strides(view.shape, view.strides, view.shape) ==
-         broadcast_strides(view.shape, row_major_strides(view.shape), view.shape);
+bool same_strides(const View& a, const View& b) {
+  return broadcast_strides(a.shape, a.strides, a.shape) == broadcast_strides(b.shape, b.strides, b.shape);
 }
 
 }  // namespace
@@ -62,7 +62,14 @@ void Tensor::require_dtype(DType expected) const {
   require(dtype() == expected, "the tensor holds {}, not {}", dtype(), expected);
 }
 
-void copy(const View& source, const View& destination) {
+Tensor dense_like(const View& view, Device device) {
+  View layout = dense_layout(view, device);
+  const Tensor memory(view.dtype, view.shape, device);
+  layout.data = memory.data();
+  return {layout, memory.owner()};
+}
+
+void copy(const View& source, const View& destination, void* queue) {
   require(source.dtype == destination.dtype && source.shape == destination.shape,
           "copy: the source is {} {}, but the destination is {} {}", source.dtype, source.shape, destination.dtype,
           destination.shape);
@@ -79,16 +86,26 @@ void copy(const View& source, const View& destination) {
     if (aliasing_of({source}, {destination}) == Aliasing::none) return copy_on_host(source, destination);
     return copy_on_host(Tensor::copy_of(source), destination);
   }
-  if (source.device == destination.device) return copy_on_device(source, destination);
-  // Only row-major tensors cross, and only between the host and a device.
-  if (!is_row_major(source)) return copy(Tensor::copy_of(source, source.device), destination);
-  if (!is_row_major(destination)) return copy(Tensor::copy_of(source, destination.device), destination);
+  if (source.device == destination.device) return copy_on_device(source, destination, queue);
+
+  // Only a stretch of memory crosses, and only between the host and a device.
+  const View& remote = from_host ? destination : source;
+  const auto copy_through = [&](Device device) {
+    const Tensor between = dense_like(remote, device);
+    copy(source, between, queue);
+    copy(between, destination, queue);
+  };
+  if (!same_strides(remote, dense_layout(remote, remote.device))) return copy_through(remote.device);
+  require(!queue || from_host || to_host, "copy: one queue can't serve both {} and {}", source.device.name(),
+          destination.device.name());
+  if (from_host == to_host || !same_strides(source, destination)) return copy_through(Device::cpu());
+  const gpu::Driver& driver = gpu::driver_of(remote.device);
+  require(!driver.check_queue(queue), "copy: it waits, which a stream that is capturing a graph can't do");
+  if (const auto buffer_bytes = driver.buffer_bytes(remote.data)) check_inside(remote, *buffer_bytes);
   if (from_host)
-    gpu::driver_of(destination.device).write({destination.data, destination.offset}, source.data, bytes, nullptr);
-  else if (to_host)
-    gpu::driver_of(source.device).read(destination.data, {source.data, source.offset}, bytes, nullptr);
+    driver.write({remote.data, remote.offset}, source.data, bytes, queue);
   else
-    copy(Tensor::copy_of(source), destination);
+    driver.read(destination.data, {remote.data, remote.offset}, bytes, queue);
 }
 
 }  // namespace kiln

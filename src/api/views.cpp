@@ -35,6 +35,12 @@ struct Extent {
 
 }  // namespace
 
+View dense_layout(const View& view, Device device) {
+  require(view.strides.size() == view.shape.size(), "a view of shape {} has {} strides", view.shape,
+          view.strides.size());
+  return {nullptr, view.dtype, view.shape, dense_strides(view.shape, memory_order(view.shape, view.strides)), device};
+}
+
 bool starts_a_line(const View& view) {
   const Extent extent(view);
   return extent.end - extent.first > (1 << 20) && reinterpret_cast<uintptr_t>(view.data) % cache_line == 0;
@@ -81,6 +87,13 @@ void check_view(std::string_view role, const Port& port, const View& view, Devic
   require(view.strides.size() == view.shape.size(), "{} '{}' has {} strides for the shape {}", role, port.name,
           view.strides.size(), view.shape);
   element_count(view.shape);
+}
+
+void check_allocated(const View& made, const View& layout) {
+  require(made.dtype == layout.dtype && made.shape == layout.shape && made.strides == layout.strides &&
+              made.device == layout.device && address_of(made) % cache_line == 0,
+          "the allocator's tensor is not {} {} with strides {} on {}, starting on {} bytes", layout.dtype, layout.shape,
+          layout.strides, layout.device.name(), cache_line);
 }
 
 void check_addresses(std::string_view role, const std::vector<Port>& ports, Views views) {

@@ -13,6 +13,12 @@ constexpr bool is_host(Device device) { return device.kind == Device::Kind::cpu;
 void check_view(std::string_view role, const Port& port, const View& view, Device device);
 void check_addresses(std::string_view role, const std::vector<Port>& ports, Views views);
 
+/// Throws unless the caller's allocator made what was asked for.
+void check_allocated(const View& made, const View& layout);
+
+/// A layout of the view's type and shape, without gaps, whose axes lie in memory in the same order.
+View dense_layout(const View& view, Device device);
+
 /// Whether a large tensor starts on a cache line. Small ones all say no, so that moving one doesn't cost a plan.
 bool starts_a_line(const View& view);
 

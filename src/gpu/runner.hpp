@@ -17,6 +17,11 @@ class Runner {
   void run(const std::shared_ptr<const graph::Plan>& plan, Views inputs, Views outputs, void* queue,
            std::vector<StepInfo>* profile) const;
 
+  bool is_captured() const {
+    const std::scoped_lock lock(mutex_);
+    return !captured_.empty();
+  }
+
  private:
   struct Workspace {
     std::shared_ptr<void> memory, faults;

@@ -6,15 +6,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+REPOSITORY = Path(__file__).parents[2]
+BUILD_FOLDER = Path(os.environ.get("KILN_BUILD_DIR", REPOSITORY / "build")).resolve()
+
+# Compiled kernels and tuned strategies stay out of the user's own caches.
+os.environ["KILN_CACHE_DIR"] = str(BUILD_FOLDER / "test-cache" / "kiln")
+os.environ["POCL_CACHE_DIR"] = str(BUILD_FOLDER / "test-cache" / "pocl")
+
 
 @pytest.fixture(scope="session")
 def repository() -> Path:
-    return Path(__file__).parents[2]
+    return REPOSITORY
 
 
 @pytest.fixture(scope="session")
-def build_folder(repository: Path) -> Path:
-    return Path(os.environ.get("KILN_BUILD_DIR", repository / "build")).resolve()
+def build_folder() -> Path:
+    return BUILD_FOLDER
 
 
 @pytest.fixture(scope="session")
@@ -39,3 +46,13 @@ def normal() -> Callable[..., np.ndarray]:
     """Makes seeded f32 arrays: normal(2, 3)."""
     generator = np.random.default_rng(0)
     return lambda *shape: generator.standard_normal(shape, np.float32)
+
+
+@pytest.fixture(scope="session", params=["opencl", "cuda"])
+def device(request: pytest.FixtureRequest) -> str:
+    """Each kind of GPU in turn."""
+    import kiln
+
+    if request.param not in kiln.devices():
+        pytest.skip(kiln.system_info()[request.param])
+    return request.param

@@ -72,7 +72,7 @@ def test_errors(model, session, tmp_path):
 def test_backend(model):
     backend = kiln.onnx.backend
     assert backend.supports_device("CPU")
-    assert not backend.supports_device("CUDA")
+    assert backend.supports_device("CUDA") == ("cuda" in kiln.devices())
     assert backend.is_compatible(model)
     assert not backend.is_compatible(onnx.parser.parse_model(TEXT.replace("Neg", "elsewhere.Neg")))
     outputs = backend.prepare(model, threads=1).run(list(FEED.values()))

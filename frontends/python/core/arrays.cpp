@@ -1,5 +1,7 @@
 #include "arrays.hpp"
 
+#include <nanobind/stl/pair.h>
+
 #include <algorithm>
 #include <array>
 
@@ -16,6 +18,11 @@ struct {
 struct {
   nb::handle module, tensor, to_dlpack, from_dlpack, requires_grad, is_neg;
 } torch;
+
+nb::handle tensor_type;
+
+// DLPack's numbers for devices.
+constexpr int dl_cuda_host = 3, dl_opencl = 4;
 
 nb::handle keep(nb::object object) { return object.release(); }
 bool is_a(nb::handle object, nb::handle type) {
@@ -63,6 +70,13 @@ nb::dlpack::dtype dlpack_type(DType type) {
                     : type == u8 || type == u16 ? UInt
                                                 : Int;
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * size_of(type)), 1};
+}
+
+bool is_host(Device device) { return device.kind == Device::Kind::cpu; }
+bool is_cuda(int dl_type) { return dl_type == nb::device::cuda::value || dl_type == nb::device::cuda_managed::value; }
+std::pair<int, int> dlpack_device(Device device) {
+  constexpr int types[] = {nb::device::cpu::value, nb::device::cuda::value, dl_opencl};
+  return {types[static_cast<int>(device.kind)], device.index};
 }
 
 std::string attribute_text(nb::handle object, const char* name) {
@@ -113,9 +127,72 @@ nb::object lend(Tensor tensor, DType type) {
   const View& view = held.release()->view();
   std::array<size_t, max_rank> shape{};
   std::ranges::copy(view.shape, shape.begin());
+  const auto [device_type, device_index] = dlpack_device(view.device);
   return nb::ndarray<Library...>(view.data, view.shape.size(), shape.data(), owner, view.strides.begin(),
-                                 dlpack_type(type))
+                                 dlpack_type(type), device_type, device_index)
       .cast();
+}
+
+const Extension* extension_of(DType type) {
+  return find_extension([&](const Extension& one) { return one.type == type; });
+}
+
+nb::object to_numpy(Tensor tensor) {
+  const DType type = tensor.dtype();
+  const Extension* extension = extension_of(type);
+  if (!extension) return lend<nb::numpy>(std::move(tensor), type);
+  return lend<nb::numpy>(std::move(tensor), type == bf16 ? u16 : u8)
+      .attr("view")(nb::module_::import_("ml_dtypes").attr(extension->name));
+}
+
+void require_dlpack_type(DType type) {
+  if (const Extension* extension = extension_of(type); extension && !extension->is_in_torch)
+    throw Error(Error::Kind::unsupported, std::string("a result of type ") + extension->name +
+                                              " can only be a NumPy array; return kiln.pack of it");
+}
+
+Tensor moved(const View& source, Device device, void* queue) {
+  return without_gil([&] {
+    Tensor tensor = dense_like(source, device);
+    synchronize(source.device, queue);
+    copy(source, tensor);
+    return tensor;
+  });
+}
+
+/// Tensor.__dlpack__. The work on the device's own queue is not ordered with any other stream's, so that one waits.
+nb::object export_tensor(const Tensor& tensor, nb::handle stream, const nb::kwargs& options) {
+  require_dlpack_type(tensor.dtype());
+  const Device device = tensor.view().device;
+  constexpr intptr_t legacy_stream = 1;
+  if (device.kind == Device::Kind::opencl || (!stream.is_none() && nb::cast<intptr_t>(stream) > legacy_stream))
+    without_gil([&] { synchronize(device); });
+  return lend<nb::array_api>(tensor, tensor.dtype()).attr("__dlpack__")(**options);
+}
+
+void bind_tensor(nb::module_& module) {
+  tensor_type = nb::class_<Tensor>(module, "Tensor", "An array that Kiln owns, on any device. See `kiln.to_device`.")
+                    .def_prop_ro("dtype", &Tensor::dtype)
+                    .def_prop_ro("shape", &Tensor::shape)
+                    .def_prop_ro("strides", &Tensor::strides, "In elements.")
+                    .def_prop_ro("device", [](const Tensor& tensor) { return tensor.view().device.name(); })
+                    .def(
+                        "numpy", [](const Tensor& tensor) { return to_numpy(moved(tensor, Device::cpu(), nullptr)); },
+                        "Waits for the device, and returns a copy.")
+                    .def("__dlpack__", export_tensor, nb::arg("stream").none() = nb::none(), nb::arg("options"))
+                    .def("__dlpack_device__", [](const Tensor& tensor) { return dlpack_device(tensor.view().device); })
+                    .def("__repr__", [](const Tensor& tensor) {
+                      return "<kiln.Tensor " + std::string(name_of(tensor.dtype())) + " " + to_string(tensor.shape()) +
+                             " on " + tensor.view().device.name() + ">";
+                    });
+  module.def(
+      "to_device",
+      [](nb::handle object, const std::string& device) {
+        Arrays array;
+        array.add(object);
+        return moved(array.views()[0], Device::parse(device), array.queue());
+      },
+      nb::arg().none(), nb::arg());
 }
 
 }  // namespace
@@ -130,10 +207,50 @@ Arrays::Arrays(nb::handle iterable, Access access) : access_(access) {
   for (const nb::handle object : iterable) add(object);
 }
 
+void Arrays::follow(const Arrays& others) {
+  leader_ = others.leader_;
+  device_ = others.device_;
+  queue_ = others.queue_;
+}
+
+void Arrays::lead_with(nb::handle object, Device device) {
+  if (leader_.is_valid() && (is_host(device) || !is_host(device_))) return;
+  leader_ = nb::borrow(object);
+  device_ = device;
+  if (device.kind != Device::Kind::cuda) return;
+  static const nb::handle library_of = keep(nb::module_::import_("kiln._libraries").attr("library_of"));
+  if (nb::object found = library_of(object); !found.is_none()) {
+    library_ = std::move(found);
+    queue_ = reinterpret_cast<void*>(
+        nb::cast<uintptr_t>(library_.attr("current_stream")(device.index)));  // NOLINT(performance-no-int-to-ptr)
+  }
+}
+
+/// For an array on a CUDA device, a capsule whose elements are ready on `queue_`; any other object is itself.
+nb::object Arrays::cuda_capsule(nb::handle object) {
+  if (!nb::hasattr(object, "__dlpack_device__")) return nb::borrow(object);
+  const nb::object place = object.attr("__dlpack_device__")();
+  if (!is_cuda(static_cast<int>(nb::int_(place[0])))) return nb::borrow(object);
+  lead_with(object, Device::cuda(nb::cast<int>(place[1])));
+  // DLPack calls the null stream 1.
+  return object.attr("__dlpack__")(nb::arg("stream") = std::max<uintptr_t>(reinterpret_cast<uintptr_t>(queue_), 1));
+}
+
 void Arrays::add(nb::handle object) {
-  const bool is_numpy = is_a(object, numpy.array);
-  Borrowed array =
-      !is_numpy && is_torch_tensor(object) ? borrow(torch_capsule(object, access_), access_) : borrow(object, access_);
+  if (views_.empty()) {
+    views_.reserve(4);
+    borrowed_.reserve(4);
+  }
+  if (is_a(object, tensor_type)) {
+    const View& view = views_.emplace_back(nb::cast<const Tensor&>(object));
+    held_.push_back(nb::borrow(object));
+    lead_with(object, view.device);
+    if (queue_) without_gil([&] { synchronize(view.device); });
+    return;
+  }
+  const bool is_numpy = is_a(object, numpy.array), is_torch = !is_numpy && is_torch_tensor(object);
+  Borrowed array = is_numpy ? borrow(object, access_)
+                            : borrow(is_torch ? torch_capsule(object, access_) : cuda_capsule(object), access_);
   const Extension* as_bits = find_extension([&](const Extension& extension) {
     return !array.is_valid() && is_numpy && attribute_text(object, "dtype") == extension.name;
   });
@@ -146,49 +263,65 @@ void Arrays::add(nb::handle object) {
     refuse(Error::Kind::unsupported, object,
            "expected numbers in this machine's byte order, at strides that are whole elements");
   }
-  if (array.device_type() != nb::device::cpu::value)
-    refuse(Error::Kind::unsupported, object, "it is on device " + attribute_text(object, "device") + ", not the CPU");
+  const int place = array.device_type();
+  if (place != nb::device::cpu::value && place != dl_cuda_host && !is_cuda(place))
+    refuse(Error::Kind::unsupported, object,
+           "it is on device " + attribute_text(object, "device") + ", not the CPU or a CUDA device");
+  const Device device = is_cuda(place) ? Device::cuda(array.device_id()) : Device::cpu();
+  lead_with(object, device);
+  if (is_torch && !is_host(device) && !is_torch_tensor(leader_)) cuda_capsule(object.attr("detach")());
 
   const size_t rank = array.ndim();
-  if (views_.empty()) {
-    first_ = nb::borrow(object);
-    views_.reserve(4);
-    borrowed_.reserve(4);
-  }
   views_.push_back({const_cast<void*>(array.data()), as_bits ? as_bits->type : element_type(array, object),
                     Dims(array.shape_ptr(), array.shape_ptr() + rank),
-                    Dims(array.stride_ptr(), array.stride_ptr() + rank), Device::cpu()});
+                    Dims(array.stride_ptr(), array.stride_ptr() + rank), device});
   borrowed_.push_back(std::move(array));
 }
 
+nb::object Arrays::allocate(View& layout) const {
+  require_dlpack_type(layout.dtype);
+  const nb::object made = library_.attr("empty")(leader_, layout.dtype, layout.shape, layout.strides);
+  layout.data = reinterpret_cast<void*>(nb::cast<uintptr_t>(made[1]));  // NOLINT(performance-no-int-to-ptr)
+  return made[0];
+}
+
 nb::object Arrays::same_kind(Tensor tensor) const {
+  if (tensor.view().device != device_) tensor = moved(tensor, device_, nullptr);
+  if (!leader_.is_valid() || is_a(leader_, numpy.array) || is_numpy_scalar(leader_)) return to_numpy(std::move(tensor));
+  if (is_a(leader_, tensor_type)) return nb::cast(std::move(tensor));
   const DType type = tensor.dtype();
-  const Extension* extension = find_extension([&](const Extension& one) { return one.type == type; });
-  if (first_.is_valid() && !is_a(first_, numpy.array)) {
-    if (extension && !extension->is_in_torch && !is_numpy_scalar(first_))
-      throw Error(Error::Kind::unsupported, std::string("a result of type ") + extension->name +
-                                                " can only be a NumPy array; return kiln.pack of it");
-    if (is_torch_tensor(first_)) return torch.from_dlpack(lend<>(std::move(tensor), type));
-    if (!is_numpy_scalar(first_) && nb::hasattr(first_, "__array_namespace__"))
-      return first_.attr("__array_namespace__")().attr("from_dlpack")(lend<nb::array_api>(std::move(tensor), type));
+  require_dlpack_type(type);
+  if (is_torch_tensor(leader_)) return torch.from_dlpack(lend<>(std::move(tensor), type));
+  if (nb::hasattr(leader_, "__array_namespace__"))
+    return leader_.attr("__array_namespace__")().attr("from_dlpack")(std::move(tensor));
+  return is_host(device_) ? to_numpy(std::move(tensor)) : nb::cast(std::move(tensor));
+}
+
+RunOptions run_options(const Program& program, const Arrays& inputs, bool names_device) {
+  return {.queue = program.device() == inputs.device() ? inputs.queue() : nullptr, .copies_host_tensors = names_device};
+}
+
+nb::list run(const Program& program, const Arrays& inputs, nb::handle outputs, RunOptions options) {
+  if (!outputs.is_none()) {
+    nb::list given(outputs);
+    Arrays targets(Access::write);
+    targets.follow(inputs);
+    for (const nb::handle object : given) targets.add(object);
+    options.queue = run_options(program, targets, false).queue;
+    without_gil([&] { program.run(inputs.views(), targets.views(), options); });
+    return given;
   }
-  if (!extension) return lend<nb::numpy>(std::move(tensor), type);
-  return lend<nb::numpy>(std::move(tensor), type == bf16 ? u16 : u8)
-      .attr("view")(nb::module_::import_("ml_dtypes").attr(extension->name));
-}
-
-nb::list Arrays::same_kind(std::vector<Tensor> tensors) const {
-  nb::list arrays;
-  for (Tensor& tensor : tensors) arrays.append(same_kind(std::move(tensor)));
-  return arrays;
-}
-
-nb::list run(const Program& program, const Arrays& inputs, nb::handle outputs) {
-  if (outputs.is_none()) return inputs.same_kind(without_gil([&] { return program.run(inputs.views()); }));
-  nb::list given(outputs);
-  const Arrays targets(given, Access::write);
-  without_gil([&] { program.run(inputs.views(), targets.views()); });
-  return given;
+  nb::list results;
+  if (inputs.allocates())
+    options.allocate = [&](View layout) {
+      const nb::gil_scoped_acquire held;
+      results.append(inputs.allocate(layout));
+      return Tensor(layout, nullptr);
+    };
+  std::vector<Tensor> tensors = without_gil([&] { return program.run_with(inputs.views(), options); });
+  if (!inputs.allocates())
+    for (Tensor& tensor : tensors) results.append(inputs.same_kind(std::move(tensor)));
+  return results;
 }
 
 void bind_arrays(nb::module_& module) {
@@ -199,6 +332,7 @@ void bind_arrays(nb::module_& module) {
   for (int type = 0; type < dtype_count; ++type)
     types.value(std::string(name_of(static_cast<DType>(type))).c_str(), static_cast<DType>(type));
   module.def("is_array", is_array, nb::arg().none());
+  bind_tensor(module);
 }
 
 }  // namespace kiln::python

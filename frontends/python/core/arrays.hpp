@@ -24,18 +24,37 @@ class Arrays {
 
   void add(nb::handle object);
   const std::vector<View>& views() const { return views_; }
-  /// The tensor as an array of the same library as the first one here; by default, NumPy.
+  /// That of the leader: the first array on a GPU, or else the first.
+  Device device() const { return device_; }
+  /// The current stream of the leader's library, on which all these arrays are ready.
+  void* queue() const { return queue_; }
+  /// Takes over the others' leader, before any array is added.
+  void follow(const Arrays& others);
+
+  /// Whether results on the leader's GPU come from its library's allocator, which knows of streams and capture.
+  bool allocates() const { return library_.is_valid(); }
+  /// Returns the library's new array, and gives the layout its address.
+  nb::object allocate(View& layout) const;
+  /// The tensor as an array of the leader's library, on its device; by default, NumPy.
   nb::object same_kind(Tensor tensor) const;
-  nb::list same_kind(std::vector<Tensor> tensors) const;
 
  private:
+  void lead_with(nb::handle object, Device device);
+  nb::object cuda_capsule(nb::handle object);
+
   Access access_;
-  nb::object first_;
+  nb::object leader_, library_;
+  Device device_;
+  void* queue_ = nullptr;
   std::vector<nb::ndarray<nb::ro>> borrowed_;
+  std::vector<nb::object> held_;
   std::vector<View> views_;
 };
 
+/// A program on a GPU that was asked for by name also takes arrays on the CPU, and copies them.
+RunOptions run_options(const Program& program, const Arrays& inputs, bool names_device);
+
 /// Runs without the GIL. `outputs` is None, to allocate them, or a sequence of arrays. Either way it returns them.
-nb::list run(const Program& program, const Arrays& inputs, nb::handle outputs);
+nb::list run(const Program& program, const Arrays& inputs, nb::handle outputs, RunOptions options);
 
 }  // namespace kiln::python

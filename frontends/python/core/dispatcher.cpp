@@ -25,6 +25,7 @@ class Call {
     key.bytes.reserve(128);
     for (const nb::handle argument : args) add(argument, 0);
     if (!kwargs.empty()) add(kwargs, 0);
+    put('d', arrays.device().index << 8 | static_cast<int>(arrays.device().kind));
   }
 
   Key key;
@@ -122,8 +123,12 @@ struct Entry {
 /// The base of kiln.Function, which supplies `_compile` and `_apply`. The GIL guards it.
 class Dispatcher {
  public:
-  Dispatcher(nb::handle traced_type, size_t capacity, bool takes_out)
-      : traced_type_(nb::borrow(traced_type)), out_name_("out"), capacity_(capacity), takes_out_(takes_out) {}
+  Dispatcher(nb::handle traced_type, size_t capacity, bool takes_out, bool names_device)
+      : traced_type_(nb::borrow(traced_type)),
+        out_name_("out"),
+        capacity_(capacity),
+        takes_out_(takes_out),
+        names_device_(names_device) {}
 
   nb::object call(const nb::args& args, const nb::kwargs& kwargs) {
     nb::object out = nb::none();
@@ -135,7 +140,8 @@ class Dispatcher {
     }
     const std::shared_ptr<Entry> entry = find(call, args, kwargs);
     if (!out.is_none() && !PyTuple_Check(out.ptr()) && !PyList_Check(out.ptr())) out = nb::make_tuple(out);
-    const nb::list outputs = run(entry->program, call.arrays, out);
+    const nb::list outputs =
+        run(entry->program, call.arrays, out, run_options(entry->program, call.arrays, names_device_));
     return entry->rebuild.is_none() ? nb::object(outputs[0]) : entry->rebuild(outputs);
   }
 
@@ -181,11 +187,14 @@ class Dispatcher {
 
     nb::list inputs;
     for (const View& view : call.arrays.views()) inputs.append(nb::make_tuple(view.dtype, view.shape));
-    const nb::object compiled = nb::find(this).attr("_compile")(args, kwargs, inputs, std::move(siblings));
+    const nb::object compiled =
+        nb::find(this).attr("_compile")(args, kwargs, inputs, std::move(siblings), call.arrays.device().name());
     auto entry = std::make_shared<Entry>(Entry{call.key, nb::cast<Program>(compiled[0]), compiled[1], ++clock_});
     entries_.push_back(entry);
     if (entries_.size() > capacity_) {
-      const auto stalest = std::ranges::min_element(entries_, {}, [](const auto& held) { return held->last_use; });
+      // A CUDA graph may still refer to a program that it captured.
+      const auto stalest = std::ranges::min_element(
+          entries_, {}, [](const auto& held) { return std::pair(held->program.is_captured(), held->last_use); });
       const std::shared_ptr<Entry> freed_last = *stalest;
       entries_.erase(stalest);
     }
@@ -195,7 +204,7 @@ class Dispatcher {
   nb::object traced_type_;
   nb::str out_name_;
   size_t capacity_;
-  bool takes_out_;
+  bool takes_out_, names_device_;
   std::vector<std::shared_ptr<Entry>> entries_;  ///< Oldest first, so a call keeps the program that it first got.
   uint64_t clock_ = 0;
 };
@@ -207,7 +216,7 @@ void bind_dispatcher(nb::module_& module) {
                                {Py_tp_clear, reinterpret_cast<void*>(Dispatcher::break_cycles)},
                                {0, nullptr}};
   nb::class_<Dispatcher>(module, "Dispatcher", nb::type_slots(slots))
-      .def(nb::init<nb::handle, size_t, bool>())
+      .def(nb::init<nb::handle, size_t, bool, bool>())
       .def("__call__", &Dispatcher::call)
       .def("_program", &Dispatcher::program)
       .def("cache_size", &Dispatcher::size, "How many programs are cached.")

@@ -18,6 +18,7 @@ struct TracedGraph : Graph {
     Arrays array;
     array.add(object);
     const View& view = array.views()[0];
+    synchronize(view.device, array.queue());
     Tensor elements = Tensor::copy_of(view);
     const auto [first, last] = constants_by_address.equal_range(view.data);
     for (auto earlier = first; earlier != last; ++earlier)

@@ -29,6 +29,13 @@ NB_MODULE(_core, module) {
 
   module.attr("version") = to_text(kiln::version());
   module.def("system_info", kiln::system_info);
+  module.def("devices", [] {
+    std::vector<std::string> names;
+    for (const kiln::Device device : without_gil(kiln::devices)) names.push_back(device.name());
+    return names;
+  });
+  module.def("synchronize",
+             [](const std::string& device) { without_gil([&] { kiln::synchronize(kiln::Device::parse(device)); }); });
   bind_arrays(module);
   bind_graph(module);
   bind_operators(module);

@@ -45,11 +45,12 @@ void bind_onnx(nb::module_& module) {
       .def("program",
            [](const Model& model, nb::handle objects) {
              const Arrays inputs(objects, Arrays::Access::read);
-             return without_gil([&] { return model.program(inputs.views()); });
+             return without_gil([&] { return model.program(inputs.views(), inputs.queue()); });
            })
       .def("run", [](const Model& model, nb::handle objects) {
         const Arrays inputs(objects, Arrays::Access::read);
-        return inputs.same_kind(without_gil([&] { return model.run(inputs.views()); }));
+        const Program program = without_gil([&] { return model.program(inputs.views(), inputs.queue()); });
+        return run(program, inputs, nb::none(), run_options(program, inputs, true));
       });
 }
 

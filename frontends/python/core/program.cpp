@@ -22,27 +22,34 @@ nb::list describe(const std::vector<StepInfo>& steps) {
 
 void bind_program(nb::module_& module) {
   nb::class_<CompileOptions>(module, "CompileOptions")
-      .def(nb::init<int, bool, bool, bool>(), nb::arg("threads") = 0, nb::arg("direct_arithmetic") = false,
-           nb::arg("keep_channels_last") = false, nb::arg("flush_denormals") = false);
+      .def(nb::init<int, bool, bool, bool, bool, std::string>(), nb::arg("threads") = 0,
+           nb::arg("direct_arithmetic") = false, nb::arg("keep_channels_last") = false,
+           nb::arg("flush_denormals") = false, nb::arg("tune") = false, nb::arg("strategy") = "");
 
   nb::class_<Program>(module, "Program")
+      .def("device", [](const Program& program) { return program.device().name(); })
+      .def("is_captured", &Program::is_captured)
       .def("inputs", [](const Program& program) { return describe(program.inputs()); })
       .def("outputs", [](const Program& program) { return describe(program.outputs()); })
       .def(
           "run",
-          [](const Program& program, nb::handle inputs, nb::handle outputs) {
-            return run(program, Arrays(inputs, Arrays::Access::read), outputs);
+          [](const Program& program, nb::handle objects, nb::handle outputs) {
+            const Arrays inputs(objects, Arrays::Access::read);
+            return run(program, inputs, outputs, run_options(program, inputs, true));
           },
           nb::arg(), nb::arg().none())
       .def("explain",
            [](const Program& program, nb::handle objects) {
              const Arrays inputs(objects, Arrays::Access::read);
-             return describe(without_gil([&] { return program.explain(inputs.views()); }));
+             return describe(
+                 without_gil([&] { return program.explain(inputs.views(), run_options(program, inputs, true)); }));
            })
       .def("profile", [](const Program& program, nb::handle objects) {
         const Arrays inputs(objects, Arrays::Access::read);
         std::vector<StepInfo> steps;
-        without_gil([&] { program.run_with(inputs.views(), {.profile = &steps}); });
+        RunOptions options = run_options(program, inputs, true);
+        options.profile = &steps;
+        without_gil([&] { program.run_with(inputs.views(), options); });
         return describe(steps);
       });
 }

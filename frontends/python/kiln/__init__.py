@@ -4,9 +4,12 @@ The operators take NumPy, PyTorch or any DLPack arrays, and return the same kind
 one program. `kiln.onnx` runs ONNX models.
 """
 
+from typing import Any
+
 from kiln import _core, _indexing  # noqa: F401
 from kiln import onnx as onnx
 from kiln._core import DType as DType
+from kiln._core import Tensor as Tensor
 from kiln._decoding import *  # noqa: F403
 from kiln._elementwise import *  # noqa: F403
 from kiln._errors import Error as Error
@@ -35,3 +38,18 @@ f8e4m3, f8e5m2, f4e2m1, s4, u4 = DType.f8e4m3, DType.f8e5m2, DType.f4e2m1, DType
 def system_info() -> dict[str, str]:
     """What Kiln found on this machine: what `kiln info` prints."""
     return dict(_core.system_info())
+
+
+def devices() -> list[str]:
+    """The CPU, and then each GPU or other OpenCL device that works here: ["cpu", "cuda", "opencl"]."""
+    return _core.devices()
+
+
+def to_device(array: Any, device: str) -> Tensor:
+    """Copies any array to a device. Operators take the result, and return tensors that stay there too."""
+    return _core.to_device(array, device)
+
+
+def synchronize(device: str) -> None:
+    """Waits for the work on the device's own queue, which is where work on a `kiln.Tensor` goes."""
+    _core.synchronize(device)

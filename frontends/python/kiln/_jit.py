@@ -40,11 +40,14 @@ def _rebuild(outline: Any, outputs: list[Any]) -> Any:
 class Function(_core.Dispatcher):
     """A function that runs as one fused program on arrays, and joins the graph of traced values. See `kiln.jit`."""
 
-    def __init__(self, function: Callable[..., Any], options: _core.CompileOptions, takes_out: bool) -> None:
-        super().__init__(Traced, CACHED_PROGRAMS, takes_out)
+    def __init__(
+        self, function: Callable[..., Any], options: _core.CompileOptions, takes_out: bool, device: str | None = None
+    ) -> None:
+        super().__init__(Traced, CACHED_PROGRAMS, takes_out, device is not None)
         functools.update_wrapper(self, function, updated=())
         self._function = function
         self._options = options
+        self._device = device
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -60,6 +63,11 @@ class Function(_core.Dispatcher):
         arrays = [leaf for leaf in leaves((args, kwargs)) if _core.is_array(leaf)]
         return Program(self._program(*args, **kwargs)).explain(arrays)
 
+    def profile(self, /, *args: Any, **kwargs: Any) -> list[Step]:
+        """Runs once, and returns the steps with their times."""
+        arrays = [leaf for leaf in leaves((args, kwargs)) if _core.is_array(leaf)]
+        return Program(self._program(*args, **kwargs)).profile(arrays)
+
     def _apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Called by the dispatcher when an argument is traced."""
         graph = graph_of((args, kwargs))
@@ -73,6 +81,7 @@ class Function(_core.Dispatcher):
         kwargs: dict[str, Any],
         inputs: list[tuple[_core.DType, tuple[int, ...]]],
         siblings: list[_core.Program],
+        device: str,
     ) -> Compiled:
         """Called by the dispatcher when no program fits. The siblings differ from this call in sizes alone."""
         dtypes = [dtype for dtype, _ in inputs]
@@ -82,11 +91,11 @@ class Function(_core.Dispatcher):
             choices = [_generalized(shapes, sibling) for sibling in siblings]
             closest = min(choices, key=lambda choice: sum(shape.count(_core.dynamic) for shape in choice))
             with contextlib.suppress(Exception):
-                return self._trace(args, kwargs, dtypes, closest)
-        return self._trace(args, kwargs, dtypes, shapes)
+                return self._trace(args, kwargs, dtypes, closest, device)
+        return self._trace(args, kwargs, dtypes, shapes, device)
 
     def _trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], dtypes: Sequence[_core.DType], shapes: Shapes
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], dtypes: Sequence[_core.DType], shapes: Shapes, device: str
     ) -> Compiled:
         graph = Graph()
         inputs = (graph.input(f"array {i}", *port) for i, port in enumerate(zip(dtypes, shapes, strict=True)))
@@ -108,26 +117,56 @@ class Function(_core.Dispatcher):
             outline = map_leaves(declare_output, self._apply(*traced))
         finally:
             graph._open = None
-        program = handle.compile_and_empty("cpu", self._options)
+        program = handle.compile_and_empty(self._device or device, self._options)
         return program, None if outline is _OUTPUT else functools.partial(_rebuild, outline)
 
 
 @overload
-def jit(function: Callable[..., Any], /, *, threads: int = 0, direct_arithmetic: bool = False) -> Function: ...
+def jit(
+    function: Callable[..., Any],
+    /,
+    *,
+    device: str | None = None,
+    threads: int = 0,
+    direct_arithmetic: bool = False,
+    tune: bool = False,
+    strategy: str = "",
+) -> Function: ...
 @overload
-def jit(*, threads: int = 0, direct_arithmetic: bool = False) -> Callable[[Callable[..., Any]], Function]: ...
-def jit(function: Callable[..., Any] | None = None, /, *, threads: int = 0, direct_arithmetic: bool = False) -> Any:
+def jit(
+    *,
+    device: str | None = None,
+    threads: int = 0,
+    direct_arithmetic: bool = False,
+    tune: bool = False,
+    strategy: str = "",
+) -> Callable[[Callable[..., Any]], Function]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    device: str | None = None,
+    threads: int = 0,
+    direct_arithmetic: bool = False,
+    tune: bool = False,
+    strategy: str = "",
+) -> Any:
     """Traces a function of arrays into one fused program.
 
     Arrays among the arguments are read at each call. Other arguments are fixed in the program, so a new value
     traces the function again. Arrays that the function gets any other way, as from its closure, become constants:
     they are copied and packed when it is traced, and later changes to them are not seen.
 
+    It runs on its arguments' device. With `device` it runs there, and arrays on the CPU are copied in and back.
+    On a GPU, `tune` times each step's strategies and remembers the quickest, and `strategy` forces one.
+
     `threads` is the most that one call uses (0: the default). `direct_arithmetic` rules out Winograd convolution.
     """
     if function is None:
-        return functools.partial(jit, threads=threads, direct_arithmetic=direct_arithmetic)
-    options = _core.CompileOptions(threads, direct_arithmetic, keep_channels_last=True)
+        return functools.partial(
+            jit, device=device, threads=threads, direct_arithmetic=direct_arithmetic, tune=tune, strategy=strategy
+        )
+    options = _core.CompileOptions(threads, direct_arithmetic, keep_channels_last=True, tune=tune, strategy=strategy)
     called = function.func if isinstance(function, functools.partial) else function
     has_own_out = not isinstance(called, Function) and "out" in inspect.signature(function).parameters
-    return Function(function, options, takes_out=not has_own_out)
+    return Function(function, options, takes_out=not has_own_out, device=device)

@@ -53,11 +53,13 @@ def in_order(inputs: Inputs, names: Sequence[str]) -> Sequence[Any]:
 class Program:
     """A compiled graph, from `kiln.compile`. Any number of threads may run it at once.
 
-    Its methods take the input arrays as a list in the graph's order, or as a dict by name.
+    Its methods take the input arrays as a list in the graph's order, or as a dict by name. On a GPU, arrays
+    that are on the CPU are copied in, and if all are, the results are copied back.
     """
 
     def __init__(self, handle: _core.Program) -> None:
         self._handle = handle
+        self.device = handle.device()
         self.inputs = tuple(Port(*port) for port in handle.inputs())
         self.outputs = tuple(Port(*port) for port in handle.outputs())
         self._names = [port.name for port in self.inputs]

@@ -36,6 +36,7 @@ class InferenceSession:
     """A compiled ONNX model, with the methods of onnxruntime's class. Any number of threads may run it at once.
 
     `threads` is the most that one run uses (0: the default). `direct_arithmetic` rules out Winograd convolution.
+    On a GPU, arrays on the CPU are copied in and the results back; arrays on the device are used in place.
     """
 
     def __init__(
@@ -46,8 +47,12 @@ class InferenceSession:
         threads: int = 0,
         direct_arithmetic: bool = False,
         flush_denormals: bool = False,
+        tune: bool = False,
+        strategy: str = "",
     ) -> None:
-        options = _core.CompileOptions(threads, direct_arithmetic, flush_denormals=flush_denormals)
+        options = _core.CompileOptions(
+            threads, direct_arithmetic, flush_denormals=flush_denormals, tune=tune, strategy=strategy
+        )
         if isinstance(path_or_bytes, bytes | bytearray | memoryview):
             self._model = _core.Model.parse(bytes(path_or_bytes), device, options)
         elif isinstance(path_or_bytes, str | os.PathLike):

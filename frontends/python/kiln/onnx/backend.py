@@ -8,6 +8,7 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
+from kiln import _core
 from kiln._errors import Error
 from kiln._program import in_order
 from kiln.onnx._session import InferenceSession
@@ -27,7 +28,7 @@ class BackendRep(base.BackendRep):
 class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.partition(":")[0].upper() == "CPU"
+        return device.lower().removesuffix(":0") in _core.devices()
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
