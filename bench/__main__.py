@@ -11,7 +11,7 @@ from pathlib import Path
 
 import kiln_bench
 
-from . import architectures, cliffs, decoding, machine, overheads, quantized, report
+from . import architectures, cliffs, decoding, machine, overheads, precision, quantized, report
 from .cases import SUITE, Case, cases_of
 from .contest import Result, contest
 from .models import TOLERANCE, Model, ModelResult
@@ -21,7 +21,7 @@ from .workload import Workload
 
 ROOT = Path(__file__).parent.parent
 MODELS = Path(os.environ.get("KILN_BENCH_MODELS", ROOT / ".cache/bench/models"))
-PARTS = ("classes", "layouts", "overheads", "models", "startup", "quantized", "decoding", "cliffs")
+PARTS = ("classes", "layouts", "overheads", "models", "startup", "precision", "quantized", "decoding", "cliffs")
 FORMS = [*quantized.VARIANTS, *decoding.FORMS]
 PEERS = [library for library in TITLES if library != "kiln"]
 
@@ -55,13 +55,16 @@ def parse_arguments() -> argparse.Namespace:
     add("--publish", action="store_true", help="write the tables into docs/; a run with no options does")
     options = parser.parse_args()
 
+    narrow = [text for text in options.case if text.partition(" ")[0] in precision.FORMS]
+    options.case = [text for text in options.case if text not in narrow]
     selected = ["classes"] * bool(options.filter or options.case or options.set == "holdout")
+    selected += ["precision"] * bool(narrow)
     selected += ["quantized", "decoding"] * bool(options.forms)
     options.parts = options.parts or selected + ["models"] * bool(options.models) or list(PARTS)
     peers = options.peers or [peer for peer in PEERS if peer != "torch.compile"]
     for word in sorted({*options.parts} - {*PARTS} | {*peers} - {*PEERS, "none"} | {*(options.forms or ())} - {*FORMS}):
         parser.error(f"unknown part, peer or form {word!r}")
-    if options.publish and (options.filter or options.case or options.models or options.forms):
+    if options.publish and (options.filter or options.case or narrow or options.models or options.forms):
         parser.error("--publish needs whole tables, so it can't go with --filter, --case, --models or --forms")
     options.forms = options.forms or FORMS
     options.publish |= len(sys.argv) == 1
@@ -74,6 +77,7 @@ def parse_arguments() -> argparse.Namespace:
         architectures.find(name)
     try:
         options.case = [Case.parse(text) for text in options.case]
+        options.narrow = [precision.Case.parse(text) for text in narrow]
     except ValueError as error:
         parser.error(str(error))
     return options
@@ -86,6 +90,7 @@ class Results:
     classes: report.ByClass = field(default_factory=dict)
     overheads: list[Result] = field(default_factory=list)
     models: list[ModelResult] = field(default_factory=list)
+    precision: list[Result] = field(default_factory=list)
     agreements: list[quantized.Agreement] = field(default_factory=list)
     quantized_models: list[Result] = field(default_factory=list)
     decoding: list[Result] = field(default_factory=list)
@@ -119,7 +124,10 @@ class Run:
         for result in results or []:
             self.failed |= "kiln" in result.failures
             for library, reason in result.failures.items():
-                print(f"{TITLES[library]} failed on {result.case}, {result.threads} threads: {reason}\n", flush=True)
+                print(
+                    f"{TITLES.get(library, library)} failed on {result.case}, {result.threads} threads: {reason}\n",
+                    flush=True,
+                )
 
     def select(self, name: str, cases: list[Case]) -> list[Case]:
         # A class's name selects only that class, though it may also occur in other cases' text.
@@ -170,6 +178,19 @@ class Run:
         if "startup" in options.parts:
             self.show("startup", report.startup_table(done))
 
+    def precision(self) -> None:
+        options, results = self.options, self.results.precision
+        seed = options.seed if options.set == "holdout" else None
+        for case in options.narrow or precision.cases(seed):
+            if not options.filter or any(word in str(case) for word in options.filter):
+                progress(str(case))
+                work = precision.Workload(case)
+                for limits in self.results.limits.values():
+                    results.append(precision.contest(work, self.libraries, limits, options.rounds))
+        section = "precision" if seed is None else "precision holdout"
+        self.show(section, report.precision_table(results, plans=True), results=results)
+        self.sections[section] = report.precision_table(results, plans=False).markdown()
+
     def quantized(self) -> None:
         options, agreements, speeds = self.options, self.results.agreements, self.results.quantized_models
         for name in filter(quantized.VARIANTS.get, options.forms):
@@ -213,7 +234,7 @@ def main() -> None:
     start, foreign_start = time.perf_counter(), machine.foreign_seconds()
     run = Run(options)
     stages = {"classes": run.classes, "layouts": run.classes, "overheads": run.overheads}
-    stages |= {"models": run.models, "startup": run.models, "quantized": run.quantized}
+    stages |= {"models": run.models, "startup": run.models, "precision": run.precision, "quantized": run.quantized}
     stages |= {"decoding": run.decoding, "cliffs": run.cliffs}
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for stage in dict.fromkeys(stage for part, stage in stages.items() if part in options.parts):
@@ -226,7 +247,7 @@ def main() -> None:
     if run.failed:
         sys.exit("Kiln failed or gave a wrong result, so nothing is published.")
     if options.publish:
-        for page in ("performance", "decoding"):
+        for page in ("performance", "precision", "decoding"):
             report.publish(ROOT / f"docs/{page}.md", run.sections)
         if {"classes", "models"} <= set(run.sections):
             chart = report.chart(run.results.classes, run.results.models, options.threads[-1])

@@ -40,6 +40,7 @@ class Limits:
     flops: float
     read: dict[str, float]  # Bytes a second, by level.
     copy: dict[str, float]  # Bytes read plus bytes written.
+    dots: dict[str, float]  # Operations a second, by the kind of dot product.
 
     @staticmethod
     def measure(threads: int) -> "Limits":
@@ -50,7 +51,7 @@ class Limits:
             read, copy = (
                 {k: kiln_bench.bandwidth(size, both, threads) for k, size in sizes.items()} for both in (False, True)
             )
-            return Limits(threads, kiln_bench.peak_flops(threads), read, copy)
+            return Limits(threads, kiln_bench.peak_flops(threads), read, copy, kiln_bench.peak_dots(threads))
 
     def floor(self, case: Case) -> float:
         """Seconds for the arithmetic or for moving each operand once, whichever is longer."""

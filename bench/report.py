@@ -13,6 +13,7 @@ from .contest import Result, Timing, is_reference
 from .machine import Limits
 from .models import ModelResult
 from .peers import TITLES
+from .precision import IN_F32
 from .quantized import Agreement
 
 CAP = 8
@@ -86,6 +87,19 @@ def cases_table(results: list[Result], plans: bool) -> Table:
         row += ["ref" if onednn and is_reference(onednn.kernel) else times(result.against_onednn())]
         row += [times(result.against_best()), "; ".join(dict.fromkeys(onednn.kernel.split("; "))) if onednn else ""]
         rows.append([*row, kiln.kernel if kiln else "FAILED"])
+    return Table([row if plans else row[:-1] for row in rows])
+
+
+def precision_table(results: list[Result], plans: bool) -> Table:
+    libraries = present(results)
+    heading = ["Case, µs", "Threads", *(TITLES[library] for library in libraries), "Floor", "Share", "/best", "/f32"]
+    rows = [[*heading, "Kiln's plan"]]
+    for result in sorted(results, key=lambda result: result.threads):
+        kiln, peers = result.best("kiln"), filter(None, map(result.best, libraries[1:]))
+        row = [result.case, str(result.threads), *(duration(result.best(library)) for library in libraries)]
+        row += [number(result.floor, 1e-6), percent(result.share())]
+        row += [times(result.ratio(min(peers, key=lambda timing: timing.seconds, default=None)))]
+        rows.append([*row, times(result.ratio(result.best(IN_F32))), kiln.kernel if kiln else "FAILED"])
     return Table([row if plans else row[:-1] for row in rows])
 
 

@@ -41,15 +41,27 @@ struct Runner {
   double setup_seconds = 0;
 };
 
+struct NarrowMatmul {
+  std::vector<std::string> types;  ///< Of x, the weights and y.
+  Sizes sizes;                     ///< Rows, depth and columns.
+  int64_t group;                   ///< 0 if the weights have no scales.
+  /// The addresses of x, the weights as [columns, depth], y, and the scales as [groups, columns].
+  std::vector<std::vector<uintptr_t>> copies;
+  int threads;
+};
+
 Runner prepare_kiln(const Problem& problem);
 /// The strategies are listed in bench/peers.py. A problem that oneDNN refuses gets no calls.
 Runner prepare_onednn(const Problem& problem, const std::string& strategy);
+Runner prepare_onednn_narrow(const NarrowMatmul& problem);
 Runner prepare_libxsmm(const Problem& problem);
 
 /// Aligned to a cache line and, like NumPy's arrays, on huge pages from 4 MB up.
 std::shared_ptr<char> allocate(size_t bytes);
 
 double peak_flops(int threads);
+/// The same for exact dot products of "bytes" and for those of "bf16", where the CPU has a way.
+std::map<std::string, double> peak_dots(int threads);
 /// Bytes a second, read or (for a copy) read plus written, over a working set of `bytes` in all.
 double bandwidth(size_t bytes, bool copy, int threads);
 

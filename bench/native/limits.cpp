@@ -58,24 +58,49 @@ void copy_past_cache(Vector* data, size_t count) {
 #endif
 }
 
-}  // namespace
-
-double peak_flops(int threads) {
-  constexpr int chains = 12, steps = 500'000;
-  const double seconds = best_seconds(threads, [](int) {
+/// Operations a second, where `multiply_add(sum, factor)` takes that many terms into each lane.
+double peak(int threads, int terms, auto multiply_add) {
+  constexpr int chains = 14, steps = 500'000;
+  const double seconds = best_seconds(threads, [&](int) {
     volatile float unknown = 0.5f;
     const Vector factor = Vector{} + unknown;
     Vector sums[chains], total = {};
-#pragma GCC unroll 12
+#pragma GCC unroll 14
     for (Vector& sum : sums) sum = factor * unknown;
     for (int step = 0; step < steps; ++step)
-#pragma GCC unroll 12
-      for (Vector& sum : sums) sum = sum * factor + factor;
-#pragma GCC unroll 12
+#pragma GCC unroll 14
+      for (Vector& sum : sums) multiply_add(sum, factor);
+#pragma GCC unroll 14
     for (const Vector& sum : sums) total += sum;
     keep(&total);
   });
-  return 2.0 * chains * steps * lanes * threads / seconds;
+  return 2.0 * terms * chains * steps * lanes * threads / seconds;
+}
+
+}  // namespace
+
+double peak_flops(int threads) {
+  return peak(threads, 1, [](Vector& sum, Vector factor) { sum = sum * factor + factor; });
+}
+
+std::map<std::string, double> peak_dots([[maybe_unused]] int threads) {
+  std::map<std::string, double> peaks;
+#if defined(__AVX512VNNI__)
+  peaks["bytes"] = peak(threads, 4, [](Vector& sum, Vector x) { asm("vpdpbusd %1, %1, %0" : "+v"(sum) : "v"(x)); });
+#elif defined(__AVXVNNI__)
+  peaks["bytes"] = peak(threads, 4, [](Vector& sum, Vector x) {
+    asm("%{vex%} vpdpbusd %1, %1, %0" : "+x"(sum) : "x"(x));
+  });
+#elif defined(__AVX2__)
+  peaks["bytes"] = peak(threads, 2, [](Vector& sum, Vector x) {
+    Vector products;
+    asm("vpmaddwd %2, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(x));
+  });
+#endif
+#ifdef __AVX512BF16__
+  peaks["bf16"] = peak(threads, 2, [](Vector& sum, Vector x) { asm("vdpbf16ps %1, %1, %0" : "+v"(sum) : "v"(x)); });
+#endif
+  return peaks;
 }
 
 double bandwidth(size_t bytes, bool copy, int threads) {

@@ -90,7 +90,12 @@ NB_MODULE(kiln_bench, module) {
   module.def("kiln", timed<prepare_kiln>);
   module.def("onednn", timed<prepare_onednn, std::string>);
   module.def("libxsmm", timed<prepare_libxsmm>);
+  module.def("onednn_narrow", [](const std::vector<std::string>& types, const Sizes& sizes, int64_t group,
+                                 const std::vector<std::vector<uintptr_t>>& copies, int threads) {
+    return prepare_onednn_narrow({types, sizes, group, copies, threads});
+  });
   module.def("peak_flops", peak_flops);
+  module.def("peak_dots", peak_dots);
   module.def("bandwidth", bandwidth);
   // Memory that is still mapped can't become huge pages, so each contestant is set up on fresh ones.
   module.def("release_memory", [] { malloc_trim(0); });

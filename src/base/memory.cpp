@@ -38,6 +38,16 @@ std::shared_ptr<std::byte> allocate(int64_t bytes) {
   return {aligned, Block{start, bytes + alignment}};
 }
 
+std::shared_ptr<std::byte> allocate_pages(int64_t bytes) {
+  if (bytes < huge_page) return allocate(bytes);
+  void* start = mmap(nullptr, bytes + huge_page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) fail(Error::Kind::out_of_memory, "out of memory: {} bytes could not be allocated", bytes);
+  const auto address = reinterpret_cast<intptr_t>(start);
+  std::byte* aligned = static_cast<std::byte*>(start) + (round_up(address, huge_page) - address);
+  Block{aligned, bytes}.advise(MADV_HUGEPAGE);
+  return {aligned, [=](const void*) { munmap(start, bytes + huge_page); }};
+}
+
 bool is_sole_owner(const Tensor& tensor) {
   return tensor.owner().use_count() == 1 && std::get_deleter<Block>(tensor.owner()) != nullptr;
 }

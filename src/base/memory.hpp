@@ -14,6 +14,9 @@ constexpr int64_t odd_lines(int64_t bytes) { return ((bytes + cache_line - 1) / 
 /// Host memory, aligned to a cache line, on huge pages where it is large enough.
 std::shared_ptr<std::byte> allocate(int64_t bytes);
 
+/// The same for what is kept for long, in pages of its own. Those that malloc has used before would stay small.
+std::shared_ptr<std::byte> allocate_pages(int64_t bytes);
+
 /// Whether the tensor's memory came from `allocate` and nothing else refers to it.
 bool is_sole_owner(const Tensor& tensor);
 

@@ -38,9 +38,9 @@ Expr decode(Expr x, DType type) {
   const Minifloat format = minifloat(type);
   const int sign_place = bit_count(type) - 1;
   const Expr code = x & ((1 << sign_place) - 1);
-  // Denormal codes go by way of an integer, so that no f32 is denormal.
-  Expr magnitude = select(code < (1 << format.mantissa), convert(code, f32) * format.least(),
-                          bitcast((code << format.dropped_bits()) + format.rebias(), f32));
+  // Read as a normal number, a denormal code gives the mean of its value and of the least normal one.
+  const Expr as_normal = bitcast((code << format.dropped_bits()) + format.rebias(), f32);
+  Expr magnitude = min_or_second(as_normal, fma(as_normal, 2, -std::ldexp(1, 1 - format.bias)));
   if (type == f8e5m2) magnitude = select(equal(code, format.overflow), INFINITY, magnitude);
   if (type != f4e2m1) magnitude = select(code > format.overflow - (type == f8e4m3), NAN, magnitude);
   return magnitude | bitcast(x >> sign_place << 31, f32);

@@ -147,7 +147,8 @@ class Preparer {
     }
 
     // One block, in the order of use, so that even small weights lie on huge pages.
-    const Tensor block(f32, {total});
+    const std::shared_ptr<std::byte> pages = allocate_pages(total * size_of(f32));
+    const Tensor block(view(pages.get(), f32, {total}), pages);
     for (Job& job : jobs) {
       ops::Schedule schedule;
       ops::Access place = schedule.constant(block);

@@ -1,5 +1,6 @@
 #include "graph/narrow_sources.hpp"
 
+#include "base/float16.hpp"
 #include "expr/codes.hpp"
 #include "ops/integer_products.hpp"
 #include "ops/matmul.hpp"
@@ -63,6 +64,18 @@ Origin origin_of(const Value& value, int depth = 0) {
 /// The value in 16 bits, if it came from that.
 Value narrow_float(const Origin& origin, const Value& value) { return origin.scale ? value : origin.elements; }
 
+/// Constant scales in 16 bits, if that changes none of them. With int4 it saves a tenth of the bytes.
+Value shortened(const Value& scales) {
+  const ops::Node* node = &scales.network()->at(scales.node());
+  while (node->op && node->op->copies(0) && !node->op->joined_axis()) node = &scales.network()->at(node->inputs[0]);
+  if (!node->constant || scales.dtype() != f32) return scales;
+  const std::span numbers(node->constant->data<float>(), node->constant->size());
+  if (std::ranges::all_of(numbers, [](float x) { return bf16_to_float(float_to_bf16(x)) == x; }))
+    return cast(scales, bf16);
+  return std::ranges::all_of(numbers, [](float x) { return f16_to_float(float_to_f16(x)) == x; }) ? cast(scales, f16)
+                                                                                                  : scales;
+}
+
 Value matmul_on(const Origin& a, const Origin& b, const std::vector<Value>& inputs) {
   constexpr int64_t group_multiple = 16;
   const DType dtype = inputs[0].dtype();
@@ -77,7 +90,7 @@ Value matmul_on(const Origin& a, const Origin& b, const std::vector<Value>& inpu
     return ops::add_node<ops::MatrixProduct>({narrow_float(a, inputs[0]), narrow_float(b, inputs[1])}, dtype);
 
   ops::Matmul::Coding coding{b.elements.dtype(), b.is_uniform(1U << b_depth) ? depth : b.group, bool{b.zero_point}};
-  std::vector<Value> sources = {narrow_float(a, inputs[0]), b.elements, b.scale};
+  std::vector<Value> sources = {narrow_float(a, inputs[0]), b.elements, shortened(b.scale)};
   if (b.zero_point) sources.push_back(b.zero_point);
   if (a.scale && a.elements.dtype() == s8 && !a.zero_point && !expr::is_float_code(coding.format) &&
       a.has_groups_along(a_depth)) {

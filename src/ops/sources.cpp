@@ -56,13 +56,6 @@ void dequantize_sources(Schedule& schedule, Step& step, DType dtype) {
   step.nest = Matmul{};
 }
 
-void sum_in_f32(Schedule& schedule, Step& step) {
-  dequantize_sources(schedule, step);
-  if (const DType type = step.sum_type(); type != f32)
-    reinterpret_sum(step, f32, [&](Expr sum) { return convert(sum, type); });
-  for (Source& source : step.sources) convert_source(schedule, source, f32);
-}
-
 void reinterpret_sum(Step& step, DType type, const std::function<Expr(Expr)>& meaning) {
   expr::Formula formula;
   const Expr sum = meaning(formula.load(0, type));

@@ -14,9 +14,6 @@ void dequantize_sources(Schedule& schedule, Step& step, DType dtype = f32);
 /// Does that for source 0 alone, if it has scales.
 void dequantize_rows(Schedule& schedule, Step& step, DType dtype = f32);
 
-/// Makes a product's or a window's sources f32, and the sums too. Integer sums then stay exact only below 2^24.
-void sum_in_f32(Schedule& schedule, Step& step);
-
 /// Replaces an epilogue's operand 0 by `meaning` of it, where it has the given type.
 void reinterpret_sum(Step& step, DType type, const std::function<expr::Expr(expr::Expr)>& meaning);
 

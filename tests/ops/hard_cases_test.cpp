@@ -21,6 +21,7 @@ Array numbered_rows(const Dims& shape, DType type = f32) {
 
 const Options static_weights = {{Role::any, Role::weights}};
 Value multiply(const Values& x) { return matmul(x[0], x[1]); }
+Value multiply_bytes(const Values& x) { return matmul_integer(x[0], x[1]); }
 Value last_axis_softmax(const Values& x) { return softmax(x[0]); }
 Value masked_attention(const Values& x) { return attention(x[0], x[1], x[2], {.mask = x[3]}); }
 
@@ -66,6 +67,8 @@ TEST(HardCase, TailsDoNotLeakBetweenRows) {
 TEST(HardCase, StrideOfAnAxisOfSizeOneMeansNothing) {
   expect_answer({filled({1, 512}, 1), filled({512, 512}, 1)}, multiply, filled({1, 512}, 512), {},
                 {{Role::fixed}, {}, {0, 1}});
+  expect_answer({filled({1, 512}, 1, s8), filled({512, 512}, 1, s8)}, multiply_bytes, filled({1, 512}, 512, s32), {},
+                {{Role::fixed}, {}, {0, 1}});
 }
 
 TEST(HardCase, ElementAlignment) {
@@ -89,10 +92,37 @@ TEST(HardCase, EmptyAxes) {
   expect_answer({filled({2, 1, 0}, 1)}, last_axis_softmax, filled({2, 1, 0}, 0));
 }
 
-TEST(HardCase, WidenedBytesDoNotSaturate) {
-  expect_answer(
-      {filled({2}, 255, u8), filled({2}, 127, s8)},
-      [](const Values& x) { return matmul(cast(x[0], s32), cast(x[1], s32)); }, filled({}, 64770, s32));
+TEST(HardCase, BytesDoNotSaturate) {
+  expect_answer({filled({2}, 255, u8), filled({2}, 127, s8)}, multiply_bytes, filled({}, 64770, s32));
+  // Each pairing at its extremes, with enough rows and columns for every kind of tile.
+  for (const auto& [a_type, a] : {std::pair{u8, 255}, {s8, -128}})
+    for (const auto& [b_type, b] : {std::pair{u8, 255}, {s8, -128}, {s8, 127}})
+      for (const int64_t rows : {1, 100})
+        expect_answer({filled({rows, 66}, a, a_type), filled({66, 19}, b, b_type)}, multiply_bytes,
+                      filled({rows, 19}, 66 * a * b, s32), {}, static_weights);
+  // Products of bytes and of 4-bit codes may be summed in 16 bits.
+  expect_answer({filled({3, 256}, -128, s8), filled({256, 19}, 15, s8)},
+                [](const Values& x) {
+                  const Quantization plain = {x[0].graph().scalar(1)};
+                  return matmul(dequantize(x[0], plain), dequantize(cast(x[1], u4), plain));
+                },
+                filled({3, 19}, -128 * 15 * 256), {}, {{Role::fixed, Role::weights}});
+}
+
+TEST(HardCase, CodedWeightsKeepInfinitiesApart) {
+  for (const int64_t rows : {3, 100})
+    for (const DType format : {u4, s4, s8, f8e4m3}) {
+      const auto by_row = [&](const Dims& shape, double plain, double special) {
+        return Array::generate(f32, shape, [&](const Dims& at) { return at[0] == 1 && at[1] < 19 ? special : plain; });
+      };
+      expect_answer({by_row({rows, 33}, 1, inf), filled({33, 19}, 3, s8)},
+                    [&](const Values& x) {
+                      const Quantization q = {x[0].graph().scalar(2), x[0].graph().scalar(format == u4 ? 4 : 0, s8)};
+                      return matmul(x[0], dequantize(cast(x[1], format), q));
+                    },
+                    format == u4 ? by_row({rows, 19}, -66, -inf) : by_row({rows, 19}, 198, inf), {},
+                    {{Role::fixed, Role::weights}});
+    }
 }
 
 TEST(HardCase, NormsDoNotCancel) {

@@ -235,6 +235,7 @@ void check_coded_matmul(Random& random, const Dims& batch, int64_t rows, int64_t
   note("format " + std::string(name_of(format)) + ", group, transposed, byte rows", {group, transposed, byte_rows});
   Coded w(random, format, laid(depth), laid(groups), random.one_in(2), type);
   w.axis = transposed ? 1 : batch.size(), w.group = group;
+  if (type == f32 && random.one_in(3)) w.scale = as_type(cast(w.scale, random.pick({f16, bf16})), f32);
   if (type == f16) w.scale = cast(w.scale * 0.1, f16);
   Coded a(random, s8, {rows, depth}, {rows, groups}, false);
   a.axis = 1, a.group = group;
@@ -266,6 +267,44 @@ TEST(CodedWeights, LargeLayers) {
     check_coded_matmul(random, {}, random.between(4, 20), 5000, 40);
     check_coded_matmul(random, {}, 210, 640, 70);
   });
+}
+
+TEST(SixteenBits, EveryKindOfOperator) {
+  const Window same = {.padding = Window::Padding::same_upper};
+  for (const DType type : {f16, bf16})
+    for_each_seed(3, [&](Random& random) {
+      // Far from 0, so that a sum kept in 16 bits would show.
+      const Arrays inputs = {random.array(type, {2, 20, 9, 70}, 0.5, 2), random.array(type, {20}, 0.5, 2),
+                             random.array(type, {20, 20, 3, 3}), random.array(type, {20, 1, 3, 3})};
+      check(random, inputs,
+            [&](const auto& v) {
+              const auto &x = v[0], &c = v[1];
+              return std::vector{gelu(x),
+                                 reduce_sum(x, {1, 3}),
+                                 reduce_mean(x),
+                                 reduce_variance(x, {3}),
+                                 reduce_max(x, {1}),
+                                 cumsum(x, 3),
+                                 softmax(x),
+                                 log_softmax(x, 1),
+                                 layer_norm(x),
+                                 rms_norm(x),
+                                 group_norm(x, 5, c, c),
+                                 instance_norm(x),
+                                 batch_norm(x, c, c, c, c),
+                                 batch_norm_training(x).output,
+                                 lrn(x, 5),
+                                 matmul(x, transpose(x, {0, 1, 3, 2})),
+                                 conv(x, v[2], c, same),
+                                 conv(x, v[3], c, same, 20),
+                                 conv_transpose(x, v[2], c, {{2, 2}}),
+                                 max_pool(x, {3, 3}),
+                                 average_pool(x, {3, 3}),
+                                 resize(x, Dims{2, 20, 14, 33}, {Resampling::Mode::linear}),
+                                 attention(x, x, x)};
+            },
+            chain_bound, {{Role::any, Role::any, Role::weights, Role::weights}});
+    });
 }
 
 TEST(SixteenBits, WidenedOperandsMix) {

@@ -37,10 +37,13 @@ class Decoder {
 
   /// The pieces of the word at `address` are asked for in order. They are not scaled.
   Reg piece(Address address, int piece) {
-    if (piece == 0) word_ = b_.load(s32, address, arithmetic_.lanes());
-    if (arithmetic_.a == s8)
-      return bits_ == 8 ? word_ : masked(piece ? b_.op(Op::shift_right, s32, word_, {}, {}, 4) : word_, 0x0f0f0f0f);
-    const Reg value = expr::is_float_code(arithmetic_.b) ? float_at(piece * bits_) : integer_at(piece * bits_);
+    if (arithmetic_.a == s8) {
+      if (piece == 0) word_ = load(address);
+      return bits_ == 8 ? word_ : masked(piece ? shifted(word_, 4) : word_, 0x0f0f0f0f);
+    }
+    const int place = piece * bits_;
+    const Reg value =
+        uses_table() || expr::is_float_code(arithmetic_.b) ? by_formula(address, place) : by_mask(address, place);
     return late_zero_ ? b_.op(Op::sub, f32, value, late_zero_) : value;
   }
 
@@ -49,28 +52,32 @@ class Decoder {
   static float origin_at(int place) { return static_cast<float>(1 << (23 - place)); }
   Reg number(float value) const { return b_.constant(f32, std::bit_cast<uint32_t>(value)); }
   Reg masked(Reg x, uint32_t mask) const { return b_.op(Op::bit_and, s32, x, b_.constant(s32, mask)); }
+  Reg shifted(Reg x, int places) const { return b_.op(Op::shift_right, s32, x, {}, {}, places); }
+  /// A load from a byte further on is a shift that costs no arithmetic. The scales follow, so it stays in the chunk.
+  Reg load(Address address, int place = 0) const { return b_.load(s32, address + place / 8, arithmetic_.lanes()); }
+  bool uses_table() const { return bits_ == 4 && arithmetic_.lanes() == 16 && !arithmetic_.zero_point; }
 
   /// With the high half all ones, one mask both picks a code and makes it the f32 origin + code.
-  Reg integer_at(int place) {
-    if (place == 16) word_ = b_.op(Op::shift_right, s32, word_, {}, {}, 16);
-    if (place == 16) word_ = b_.op(Op::bit_or, s32, word_, b_.constant(s32, 0xffff0000));
-    if (place == 0) low_half_ = b_.op(Op::bit_or, s32, word_, b_.constant(s32, 0xffff0000));
+  Reg by_mask(Address address, int place) {
+    if (place % 16 == 0) word_ = b_.op(Op::bit_or, s32, load(address, place), b_.constant(s32, 0xffff0000));
     const uint32_t mask = std::bit_cast<uint32_t>(origin_at(place % 16)) | ((1U << bits_) - 1) << place % 16;
-    const Reg sum = b_.op(Op::bitcast, f32, masked(place < 16 ? low_half_ : word_, mask));
-    return b_.op(Op::sub, f32, sum, origins_[place % 16 / bits_]);
+    return b_.op(Op::sub, f32, b_.op(Op::bitcast, f32, masked(word_, mask)), origins_[place % 16 / bits_]);
   }
 
-  Reg float_at(int place) {
-    const Reg code = place ? b_.op(Op::shift_right, s32, word_, {}, {}, place) : word_;
+  Reg by_formula(Address address, int place) {
+    word_ = place % 8 ? shifted(word_, 4) : load(address, place);
     expr::Formula formula;
-    if (bits_ == 4 && arithmetic_.lanes() == 16) {
+    if (uses_table()) {
       std::vector<uint64_t> table;
-      for (int i = 0; i < 16; ++i) table.push_back(decode(formula.constant(s32, i), arithmetic_.b).node().bits);
-      return b_.permute(b_.constant_lanes(f32, table), code);
+      for (int code = 0; code < 16; ++code) {
+        const expr::Expr value = decode(formula.constant(s32, code - arithmetic_.code_offset()), arithmetic_.b);
+        table.push_back(convert(value, f32).node().bits);
+      }
+      return b_.permute(b_.constant_lanes(f32, table), word_);
     }
     const int result = decode(formula.load(0, s32), arithmetic_.b).id;
     NodeValues values(formula.nodes.size());
-    values[0] = code;
+    values[0] = word_;
     emit_node(b_, formula, result, {&values, 1}, {});
     return values[result];
   }
@@ -80,7 +87,7 @@ class Decoder {
   const Address chunk_;
   const int bits_;
   std::vector<Reg> origins_;
-  Reg word_, low_half_, late_zero_;
+  Reg word_, late_zero_;
 };
 
 /// The registers hold the sums of one stretch of a chunk. Those are scaled and added to totals in memory.
@@ -99,11 +106,23 @@ class ChunkTile {
     for (int cell = 0; cell < rows_ * vectors_; ++cell)
       b_.store(f32, total(cell), b_.constant(f32, 0), machine().lanes());
     a_ = b_.variable(a), panels_ = b_.variable(b);
+    // Fetching runs some chunks ahead, and from the end of these panels on into the next tile's.
+    const int64_t lead = ceil_div(prefetch_bytes, layout_.b_depth_stride);
+    ahead_ = b_.variable(b_.offset(b, lead * layout_.b_depth_stride));
+    const Reg is_past = b_.variable(b_.scalar_op(Op::sub, b_.scalar(lead + 1), chunks));
     b_.loop(chunks, [&] {
+      b_.when(is_past, [&] {
+        b_.assign(ahead_, b_.offset(b, vectors_ * layout_.b_vector_stride));
+        b_.assign(is_past, b_.scalar(INT32_MIN));
+      });
+      for (int64_t bytes = arithmetic_.scales_at(); bytes < layout_.b_depth_stride; bytes += cache_line)
+        for (int vector = 0; vector < vectors_; ++vector) b_.prefetch(panel(ahead_, vector) + bytes, 1);
       const int stretch = has_short_sums_ ? std::min(arithmetic_.chunk, most_short_terms) : arithmetic_.chunk;
       for (int first = 0; first < arithmetic_.chunk; first += stretch) add_stretch(first, stretch);
       b_.advance(a_, layout_.a_bytes(layout_.a_depth_stride));
       b_.advance(panels_, layout_.b_depth_stride);
+      b_.advance(ahead_, layout_.b_depth_stride);
+      b_.advance(is_past, 1);
     });
     std::vector<Reg> sums;
     for (int cell = 0; cell < rows_ * vectors_; ++cell) sums.push_back(b_.load(f32, total(cell), machine().lanes()));
@@ -113,7 +132,7 @@ class ChunkTile {
  private:
   /// Half of them go into each 16-bit sum, and 16 * 15 * 128 fits that.
   static constexpr int most_short_terms = 32;
-  static constexpr int64_t prefetch_distance = 1024;
+  static constexpr int64_t prefetch_bytes = 1280;
 
   Address total(int cell) const { return {totals_, int64_t{cell} * machine().vector_bytes}; }
   Address row_word(Reg a, int row, int64_t word) const {
@@ -136,43 +155,39 @@ class ChunkTile {
       sums.push_back(b_.variable(start(cell / vectors_, !has_short_sums_)));
     const int turn = std::min(terms, 8 * arithmetic_.word_terms()), per_word = arithmetic_.codes_a_word();
     if (turn == terms) {
-      multiply(decoders, sums, a_, panels_, {first / per_word, (first + terms) / per_word});
+      multiply(decoders, sums, a_, panels_, ahead_, {first / per_word, (first + terms) / per_word});
     } else {
-      const Reg a = b_.variable(a_), panels = b_.variable(panels_);
+      const Reg a = b_.variable(a_), panels = b_.variable(panels_), ahead = b_.variable(ahead_);
       b_.loop(b_.scalar(terms / turn), [&] {
-        multiply(decoders, sums, a, panels, {0, turn / per_word});
+        multiply(decoders, sums, a, panels, ahead, {0, turn / per_word});
         b_.advance(a, int64_t{turn} * size_of(arithmetic_.a));
-        b_.advance(panels, int64_t{turn} / per_word * machine().vector_bytes);
+        for (Reg pointer : {panels, ahead}) b_.advance(pointer, int64_t{turn} / per_word * machine().vector_bytes);
       });
     }
     for (int vector = 0; vector < vectors_; ++vector) add_to_totals(decoders[vector], sums, vector, first == 0);
   }
 
-  void multiply(std::span<Decoder> decoders, std::span<const Reg> sums, Reg a, Reg panels, Range words) {
+  void multiply(std::span<Decoder> decoders, std::span<const Reg> sums, Reg a, Reg panels, Reg ahead, Range words) {
     const bool is_float = arithmetic_.a == f32;
     const int pieces = decoders[0].pieces();
-    std::vector<Reg> held(vectors_);
     for (int64_t word = words.first; word < words.end; ++word)
       for (int piece = 0; piece < pieces; ++piece) {
-        for (int vector = 0; vector < vectors_; ++vector) {
-          const Address address = panel(panels, vector) + word * machine().vector_bytes;
-          if (piece == 0 && word * machine().vector_bytes % cache_line == 0)
-            b_.prefetch(address + prefetch_distance, 1);
-          held[vector] = decoders[vector].piece(address, piece);
-        }
-        for (int row = 0; row < rows_; ++row) {
-          const Reg x =
-              b_.broadcast(is_float ? f32 : s32, row_word(a, row, word * pieces + decoders[0].word_of(piece)));
-          for (int vector = 0; vector < vectors_; ++vector) {
-            const Reg sum = sums[row * vectors_ + vector];
-            if (is_float)
-              b_.update(sum, Op::fma, held[vector], x, sum);
-            else if (has_short_sums_)
-              b_.short_dot(sum, held[vector], x);
-            else
-              b_.dot(sum, machine().dots.u8_s8 ? u8 : s8, held[vector], s8, x);
-          }
-        }
+        const auto of_row = [&](int row) {
+          return b_.broadcast(is_float ? f32 : s32, row_word(a, row, word * pieces + decoders[0].word_of(piece)));
+        };
+        const auto of_vector = [&](int vector) {
+          const int64_t bytes = word * machine().vector_bytes;
+          if (piece == vector % pieces && bytes % cache_line == 0) b_.prefetch(panel(ahead, vector) + bytes, 1);
+          return decoders[vector].piece(panel(panels, vector) + bytes, piece);
+        };
+        for_each_product(rows_, vectors_, of_row, of_vector, [&](int cell, Reg x, Reg codes) {
+          if (is_float)
+            b_.update(sums[cell], Op::fma, codes, x, sums[cell]);
+          else if (has_short_sums_)
+            b_.short_dot(sums[cell], codes, x);
+          else
+            b_.dot(sums[cell], machine().dots.u8_s8 ? u8 : s8, codes, s8, x);
+        });
       }
   }
 
@@ -207,7 +222,7 @@ class ChunkTile {
   const int rows_, vectors_;
   const bool has_short_sums_;
   const Reg totals_;
-  Reg a_, panels_;
+  Reg a_, panels_, ahead_;
 };
 
 /// Widens one step of a panel, and moves `to` past it.

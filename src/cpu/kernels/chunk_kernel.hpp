@@ -5,6 +5,20 @@
 
 namespace kiln::cpu {
 
+/// Calls `multiply(cell, row's operand, vector's operand)` all over a tile, whose cells are numbered row by row. The
+/// shorter side waits in registers while the other goes by.
+template <class OfRow, class OfVector, class Multiply>
+void for_each_product(int rows, int vectors, const OfRow& of_row, const OfVector& of_vector, const Multiply& multiply) {
+  const bool holds_b = vectors <= rows;
+  std::vector<Reg> held(holds_b ? vectors : rows);
+  for (int i = 0; i < std::ssize(held); ++i) held[i] = holds_b ? of_vector(i) : of_row(i);
+  for (int i = 0; i < (holds_b ? rows : vectors); ++i) {
+    const Reg passing = holds_b ? of_row(i) : of_vector(i);
+    for (int j = 0; j < std::ssize(held); ++j)
+      holds_b ? multiply(i * vectors + j, passing, held[j]) : multiply(j * vectors + i, held[j], passing);
+  }
+}
+
 /// One step of B that is not coded, in the form that is multiplied.
 Reg load_b(Builder& builder, const Arithmetic& arithmetic, Address address, int lanes);
 

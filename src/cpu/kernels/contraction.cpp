@@ -33,8 +33,9 @@ Epilogue continuing(const Epilogue& epilogue, const Stream& earlier) {
 /// Widening B into scratch costs a store and a load, and saves widening it again for each row of tiles.
 bool is_worth_widening(const ContractionProblem& problem) {
   const Arithmetic& arithmetic = problem.layout.arithmetic;
-  const int64_t least_rows = arithmetic.chunk ? machine().vector_registers * 3 / 4 : 96;
-  return arithmetic.widens_b() && problem.layout.b_padded && problem.rows >= least_rows;
+  // Tall tiles hide a cheap conversion.
+  const bool is_slow = arithmetic.chunk && (machine().vector_registers < 32 || expr::is_float_code(arithmetic.b));
+  return arithmetic.widens_b() && arithmetic.b != f16 && problem.layout.b_padded && problem.rows >= (is_slow ? 12 : 96);
 }
 
 class Contraction final : public TaskRoutine {

@@ -62,7 +62,10 @@ Problem matmul_problem(const ops::Step& step) {
   layout.a_depth_stride = arithmetic.chunk ? arithmetic.row_chunk_words() : a.strides[last];
   layout.b_depth_stride = b.strides[last - 1];
   layout.b_vector_stride = arithmetic.lanes();
-  if (b.packed) layout.use_panels(panel_steps(step));
+  if (b.packed) {
+    layout.use_panels(problem.depth);
+    layout.b_vector_stride = panel_bytes(step) / arithmetic.b_unit();
+  }
   problem.strides = {in_bytes(a.strides, a.dtype), in_bytes(replaced(b.strides, 3U << (last - 1), 0), b.dtype)};
   merge_rows(problem, step);
   return problem;

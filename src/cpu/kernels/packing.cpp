@@ -25,7 +25,7 @@ struct Panels {
 
   Arithmetic arithmetic;
   Field weights;
-  int64_t steps;
+  int64_t steps = 0;                   ///< Of the depth. For codes, they cover whole groups.
   int outer_axes = 1, batch_axes = 0;  ///< The axes of matrices or groups, and those of matrices.
 
   int64_t panel_bytes = 0, sums_at = 0, matrix_bytes = 0;
@@ -33,9 +33,7 @@ struct Panels {
 };
 
 Panels::Panels(const ops::Step& use)
-    : arithmetic(Arithmetic::for_packed(use)),
-      weights(Field::load(use.sources[1], use.sources[1].shape)),
-      steps(panel_steps(use)) {
+    : arithmetic(Arithmetic::for_packed(use)), weights(Field::load(use.sources[1], use.sources[1].shape)) {
   const Dims shape = weights.shape;
   const int rank = shape.size();
   if (const auto* conv = use.as<ops::Convolution>()) {
@@ -53,6 +51,10 @@ Panels::Panels(const ops::Step& use)
   }
   const int depth_axis = weights.shape.size() - 2;
 
+  const int64_t depth = weights.shape[depth_axis],
+                group = arithmetic.chunk ? use.as<ops::Matmul>()->coding->group : depth;
+  steps = ceil_div(group < depth ? round_up(depth, group) : depth, arithmetic.step_terms());
+
   strides = Dims::filled(depth_axis, 0);
   int64_t size = steps * arithmetic.panel_step() * arithmetic.b_unit();
   const auto lay_axes = [&](int first, int end) {
@@ -60,6 +62,9 @@ Panels::Panels(const ops::Step& use)
       strides[axis] = weights.shape[axis] > 1 ? size : 0;
   };
   lay_axes(outer_axes, depth_axis);
+  // A tile reads several panels in step, and long ones would otherwise often share their sets in the caches.
+  constexpr int64_t page = 4096;
+  if (use.as<ops::Matmul>() && size >= page) size = odd_lines(size);
   panel_bytes = size;
   size *= ceil_div(weights.shape.back(), arithmetic.lanes());
   lay_axes(batch_axes, outer_axes);
@@ -205,13 +210,7 @@ ops::Source pack_weights(ops::Schedule& schedule, const ops::Step& use, const Ac
   return Packer(schedule, use, place).run();
 }
 
-int64_t panel_steps(const ops::Step& step) {
-  const auto* matmul = step.as<ops::Matmul>();
-  const Dims& shape = step.sources[1].shape;
-  const int64_t depth = shape[matmul ? shape.size() - 2 : 1],
-                group = matmul && matmul->coding ? matmul->coding->group : depth;
-  return ceil_div(group < depth ? round_up(depth, group) : depth, Arithmetic::for_packed(step).step_terms());
-}
+int64_t panel_bytes(const ops::Step& step) { return Panels(step).panel_bytes; }
 
 Access column_sums(const ops::Step& step) {
   const ops::Source& packed = step.sources[1];

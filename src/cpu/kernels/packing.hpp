@@ -19,8 +19,8 @@ int64_t window_weights_pitch(int64_t outputs);
 int64_t packed_bytes(const ops::Step& use);
 ops::Source pack_weights(ops::Schedule& schedule, const ops::Step& use, const ops::Access& place);
 
-/// How many steps of the depth a panel has room for, at each tap.
-int64_t panel_steps(const ops::Step& step);
+/// From one panel to the next.
+int64_t panel_bytes(const ops::Step& step);
 /// The sums of the packed weights' columns, over the step's extents.
 ops::Access column_sums(const ops::Step& step);
 

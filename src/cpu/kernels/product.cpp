@@ -15,18 +15,18 @@ using Spec = TileKernelSpec;
 /// that draws least from the second cache is best, and a vector of B is more bytes than an element of A.
 double tile_cycles(int64_t rows, int64_t vectors, const Arithmetic& arithmetic) {
   if (rows == 0 || vectors == 0) return 0;
-  const auto loads = static_cast<double>(rows + vectors);
-  const double unpacking = arithmetic.chunk ? 0.5 : arithmetic.widens_b() ? 0.2 : 0;
-  const double products = static_cast<double>(rows * vectors) / 2 + unpacking * static_cast<double>(vectors);
-  return (std::max({products, loads / 2, 4.5}) + 0.02 * static_cast<double>(rows) +
-          0.04 * static_cast<double>(vectors)) *
+  const auto height = static_cast<double>(rows), width = static_cast<double>(vectors);
+  // Widening mostly runs beside the products. A chunk's scales are more loads, and its rows' share is the larger.
+  const double widening = !arithmetic.widens_b() ? 0 : arithmetic.chunk ? 0.25 : 0.1;
+  const double loads = (height + width) * (arithmetic.chunk ? 1.5 : 1), row_share = arithmetic.chunk ? 0.05 : 0.02;
+  return (std::max({(height / 2 + widening) * width, loads / 2, 4.5}) + row_share * height + 0.04 * width) *
          arithmetic.step_products();
 }
 
 /// The shorter side of a tile waits in registers while the other goes by.
 int operand_registers(int rows, int vectors, const Arithmetic& arithmetic) {
-  // Codes wait both packed and unpacked, beside their masks.
-  if (arithmetic.chunk) return 2 * vectors + 3;
+  // Codes wait packed too, beside their masks.
+  if (arithmetic.chunk) return vectors + std::min(rows, vectors) + (arithmetic.a == f32 && rows < vectors ? 5 : 3);
   const int for_rows = machine().multiplies_by_lane || rows < vectors ? rows : 1;
   return for_rows + (rows < vectors ? 1 : vectors) +
          (arithmetic.a == s32 || (arithmetic.a == s16 && !machine().dots.s16));
@@ -118,6 +118,7 @@ Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t dept
                                                            Spec::most_fixed_depth,
                                  .prefetches_nearby = streaming_ && row_tiles_ == 1 && tiling.tile_rows <= 8,
                                  .repeat_prefetches = repeat_prefetches,
+
                                  .on_matrices = tiling.on_matrices});
 }
 

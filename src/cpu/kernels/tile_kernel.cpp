@@ -188,7 +188,7 @@ class Generator {
     for (int k = 0; k < spec_.depth % Spec::unroll; ++k) multiply_add(a, rows, b, done + k);
   }
 
-  /// One step of the depth. The shorter side of the tile waits in registers while the other goes by.
+  /// One step of the depth.
   void multiply_add(Reg a, const std::vector<Reg>& rows, Reg b, int k) {
     const auto load_a = [&](int row) {
       const int64_t offset = k * layout_.a_bytes(layout_.a_depth_stride);
@@ -201,20 +201,12 @@ class Generator {
                          {b, layout_.b_bytes(k * layout_.b_depth_stride + vector * layout_.b_vector_stride)},
                          layout_.b_padded ? lanes_ : lanes_of(vector));
     };
-    const bool holds_b = vectors_ <= rows_;
-    std::vector<Reg> held;
-    for (int i = 0; i < (holds_b ? vectors_ : rows_); ++i) held.push_back(holds_b ? load_b(i) : load_a(i));
-    for (int i = 0; i < (holds_b ? rows_ : vectors_); ++i) {
-      const Reg passing = holds_b ? load_a(i) : load_b(i);
-      for (int j = 0; j < std::ssize(held); ++j) {
-        const Reg sum = sums_[holds_b ? i * vectors_ + j : j * vectors_ + i];
-        if (arithmetic_.word_terms() == 1)
-          b_.update(sum, Op::fma, held[j], passing, sum);
-        else
-          b_.dot(sum, arithmetic_.a, holds_b ? passing : held[j], arithmetic_.widens_b() ? s16 : arithmetic_.b,
-                 holds_b ? held[j] : passing);
-      }
-    }
+    for_each_product(rows_, vectors_, load_a, load_b, [&](int cell, Reg x, Reg y) {
+      if (arithmetic_.word_terms() == 1)
+        b_.update(sums_[cell], Op::fma, y, x, sums_[cell]);
+      else
+        b_.dot(sums_[cell], arithmetic_.a, x, arithmetic_.widens_b() ? s16 : arithmetic_.b, y);
+    });
   }
 
   Builder& b_;
