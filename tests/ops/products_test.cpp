@@ -54,6 +54,20 @@ TEST(Conv, RandomGeometry) {
   });
 }
 
+TEST(Conv, DepthwiseOverSeveralBandsOfLines) {
+  for_each_seed(24, [](Random& random) {
+    const Dims shape = {random.size(2), random.pick({2, 3, 19, 32}), random.between(15, 45), random.between(15, 40)};
+    const auto pair = [&](int low, int high) { return Dims{random.between(low, high), random.between(low, high)}; };
+    const Window window = {pair(1, 2), pair(1, 2), pair(0, 4), pair(0, 4)};
+    const Arrays inputs = {random.array(f32, shape), random.array(f32, join({shape[1], 1}, pair(2, 7))),
+                           random.array(f32, {shape[1]})};
+    const Dims planar = {shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3], 1};
+    for (const Dims& strides : {planar, Dims{planar[0], 1, shape[3] * shape[1], shape[1]}})
+      check(random, inputs, [&](const auto& x) { return conv(x[0], x[1], x[2], window, shape[1]); }, sum_bound,
+            {{Role::any, Role::weights}, {}, strides});
+  });
+}
+
 TEST(Conv, DefaultsAndNoBias) {
   for_each_seed(10, [](Random& random) {
     check(random, {random.array(f32, {2, 5, 9, 11}), random.array(f32, {5, 5, 2, 3})},

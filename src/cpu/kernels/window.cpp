@@ -33,15 +33,18 @@ class WindowRoutine final : public TaskRoutine {
     spec_.stride = geometry_.strides[last_];
     spec_.dilation = geometry_.dilations[last_];
     spec_.pixel_stride = source_.strides[line_axis];
-    spec_.epilogue = spec_.channel_lanes ? Epilogue::of(step, line_axis, 1) : Epilogue::of(step, -1, line_axis);
+    spec_.epilogue = spec_.channel_lanes ? Epilogue::of(step, line_axis, 1)
+                                         : Epilogue::of(step, unrolls_lines() ? line_axis - 1 : -1, line_axis);
     for (int axis = 0; axis <= last_; ++axis)
-      if (axis == last_ ? geometry_.kernel[axis] > most_unrolled_taps
-                        : geometry_.kernel[axis] > 1 || needs_clipping(axis))
+      if (axis == last_
+              ? geometry_.kernel[axis] > most_unrolled_taps
+              : (geometry_.kernel[axis] > 1 || needs_clipping(axis)) && !(unrolls_lines() && axis == last_ - 1))
         looped_axes_.push_back(axis);
     spec_.tap_loops = looped_axes_.size();
     spec_.long_sums = is_float(spec_.type) && spec_.reducer == expr::Reducer::sum &&
                       element_count(geometry_.kernel) * std::max(spec_.group, 1) > 2 * Spec::terms_a_stretch;
-    if (last_ > 0 && geometry_.strides[last_ - 1] == 1) line_spacing_ = geometry_.dilations[last_ - 1];
+    if (last_ > 0 && geometry_.strides[last_ - 1] == 1 && !unrolls_lines())
+      line_spacing_ = geometry_.dilations[last_ - 1];
 
     // Over the extents, in bytes. The source moves by the stride for each output.
     steps_ = stream_steps(step);
@@ -55,7 +58,7 @@ class WindowRoutine final : public TaskRoutine {
     spec_.epilogue.bypasses_cache = step.may_bypass_cache && spec_.channel_lanes &&
                                     spec_.block_vectors * machine().vector_bytes % cache_line == 0 &&
                                     step.outputs[0].strides[1] == 1 && spec_.channels * float_bytes % cache_line == 0;
-    kernel_ = window_kernel(spec_);
+    make_kernels();
     choose_tasks(threads);
     works_in_place = !spec_.epilogue.bypasses_cache;
   }
@@ -84,7 +87,9 @@ class WindowRoutine final : public TaskRoutine {
         Dims index = index_at(line, lines_);
         index.insert(1, channel);
         index.push_back(blocks.first * block_outputs_);
-        run = std::min(lines.end - line, like_lines(line_axis, index[line_axis]));
+        const size_t kind = std::ranges::upper_bound(band_ends_, index[line_axis]) - band_ends_.begin();
+        run = std::min(lines.end - line, band_ends_.empty() ? like_lines(line_axis, index[line_axis])
+                                                            : band_ends_[kind] - index[line_axis]);
         if (spec_.channel_lanes) run = ceil_div(run, ceil_div(run, band_ * line_spacing_));
         for (int64_t phase = 0; phase < std::min(run, line_spacing_); ++phase, ++index[line_axis]) {
           arguments[Spec::first_outer_count + 1] = ceil_div(run - phase, line_spacing_);
@@ -93,7 +98,7 @@ class WindowRoutine final : public TaskRoutine {
                 operands[i < Spec::first_stream ? i : first_stream_ + i - Spec::first_stream] +
                 offset_of(index, steps_[i]);
           set_taps(index, arguments);
-          (*kernel_)(arguments);
+          (*kernels_[kind])(arguments);
         }
       }
     }
@@ -181,7 +186,7 @@ class WindowRoutine final : public TaskRoutine {
   }
 
   void choose_segments() {
-    const int64_t width = extents_.back(), size = source_.shape.back(), registers = machine().vector_registers;
+    const int64_t width = extents_.back(), registers = machine().vector_registers;
     const int64_t taps = geometry_.kernel[last_] > most_unrolled_taps ? 1 : geometry_.kernel[last_];
     const int64_t pixels_a_vector = spec_.channel_lanes ? 1 : machine().lanes(),
                   vectors = ceil_div(width, pixels_a_vector);
@@ -197,26 +202,70 @@ class WindowRoutine final : public TaskRoutine {
     }
     const int64_t room = spec_.block_vectors > 1              ? registers
                          : spec_.channel_lanes && spec_.group ? registers - 1 - std::min(taps, registers / 2 - 1)
+                         : unrolls_lines()                    ? registers / 4
                                                               : registers / 2;
     const int64_t most = std::clamp<int64_t>(std::min(room, registers * 3 / 4) / spec_.block_vectors, 1, most_pixels);
     block_outputs_ = ceil_div(vectors, ceil_div(vectors, most)) * pixels_a_vector;
     blocks_ = ceil_div(width, block_outputs_);
+    std::tie(spec_.segments, repeats_) = segments_along(last_, block_outputs_, taps);
+  }
+
+  /// The kinds of block along an axis, and how many of each follow one another.
+  std::pair<std::vector<Spec::Segment>, std::vector<int64_t>> segments_along(int axis, int64_t block,
+                                                                             int64_t taps) const {
+    std::vector<Spec::Segment> segments;
+    std::vector<int64_t> repeats;
     Spec::Segment segment;
-    for (int64_t first = 0; first < width; first += block_outputs_) {
-      segment.outputs = std::min(block_outputs_, width - first);
+    for (int64_t first = 0; first < extents_[axis + 2]; first += block) {
+      segment.outputs = std::min(block, extents_[axis + 2] - first);
       segment.inside.clear();
       for (int64_t tap = 0; tap < taps; ++tap) {
         const auto outputs_below = [&](int64_t index) {
-          return std::clamp<int64_t>(ceil_div(index - geometry_.source_index(last_, first, tap), spec_.stride), 0,
-                                     segment.outputs);
+          return std::clamp<int64_t>(
+              ceil_div(index - geometry_.source_index(axis, first, tap), geometry_.strides[axis]), 0, segment.outputs);
         };
-        segment.inside.push_back({outputs_below(0), outputs_below(size)});
+        segment.inside.push_back({outputs_below(0), outputs_below(source_.shape[axis + 2])});
       }
-      if (spec_.segments.empty() || spec_.segments.back() != segment) {
-        spec_.segments.push_back(segment);
-        repeats_.push_back(0);
+      if (segments.empty() || segments.back() != segment) {
+        segments.push_back(segment);
+        repeats.push_back(0);
       }
-      ++repeats_.back();
+      ++repeats.back();
+    }
+    return {segments, repeats};
+  }
+
+  /// Whether a block of pixels spans several lines. That pays for sums over small windows that overlap.
+  bool unrolls_lines() const {
+    return !spec_.channel_lanes && spec_.reducer == expr::Reducer::sum && last_ > 0 &&
+           geometry_.kernel[last_] <= most_unrolled_taps &&
+           geometry_.kernel[last_ - 1] > geometry_.strides[last_ - 1] &&
+           geometry_.kernel[last_ - 1] * geometry_.kernel[last_] <= 49 &&
+           element_count(geometry_.kernel) <= 2 * Spec::terms_a_stretch;
+  }
+
+  void make_kernels() {
+    if (!unrolls_lines()) return kernels_.push_back(window_kernel(spec_));
+    const int axis = last_ - 1;
+    const int64_t vectors = ceil_div(block_outputs_, machine().lanes()), height = extents_[axis + 2];
+    constexpr int64_t most_terms = 1000;  // Of a block, whose code should stay in the cache.
+    const int64_t affordable = most_terms / (vectors * geometry_.kernel[axis] * geometry_.kernel[last_]);
+    const int64_t most =
+        std::clamp<int64_t>(std::min((machine().vector_registers - 3) / vectors - 1, affordable), 1, 16);
+    const int64_t lines = ceil_div(height, ceil_div(height, most));
+    lines_.back() = ceil_div(height, lines);
+    for (Dims& steps : steps_) steps[axis + 2] *= lines;
+    spec_.line_stride = geometry_.strides[axis];
+    spec_.line_dilation = geometry_.dilations[axis];
+    spec_.line_pitch = source_.strides[axis + 2];
+    if (touched_bytes() > 4 * machine().l2_bytes && spec_.pixel_stride == 1 &&
+        spec_.epilogue.streams.back().lane_stride == 1)
+      spec_.band_lookahead = machine().l1_bytes / 4;
+    const auto [bands, repeats] = segments_along(axis, lines, geometry_.kernel[axis]);
+    std::partial_sum(repeats.begin(), repeats.end(), std::back_inserter(band_ends_));
+    for (const Spec::Segment& band : bands) {
+      spec_.band = band;
+      kernels_.push_back(window_kernel(spec_));
     }
   }
 
@@ -265,10 +314,11 @@ class WindowRoutine final : public TaskRoutine {
   const ops::Source source_;
   const Dims extents_;
   const size_t first_stream_;
-  const int last_;    ///< Of the sliding axes.
-  const Dims lines_;  ///< The batch, and the spatial axes but the last.
+  const int last_;  ///< Of the sliding axes.
+  Dims lines_;      ///< The batch, and the spatial axes but the last. An unrolled band counts as one line.
   Spec spec_;
-  KernelPointer kernel_;
+  std::vector<KernelPointer> kernels_;
+  std::vector<int64_t> band_ends_;  ///< Where lines are unrolled, the end of the bands that each kernel serves.
   Dims looped_axes_;
   std::vector<Dims> steps_;
   std::vector<int64_t> repeats_;  ///< The blocks in each segment.

@@ -120,11 +120,12 @@ class Generator {
       for (int64_t pixel = 0; pixel < segment.outputs; pixel += pixels_a_vector) {
         const auto lanes = static_cast<int>(
             std::min<int64_t>(lanes_, spec_.channel_lanes ? channels - channel : segment.outputs - pixel));
-        slots.push_back(
-            {accumulator_.start(), spec_.channel_lanes ? pixel : 0, spec_.channel_lanes ? channel : pixel, lanes});
+        for (int64_t line = 0; line < spec_.band.outputs; ++line)
+          slots.push_back(
+              {accumulator_.start(), spec_.channel_lanes ? pixel : line, spec_.channel_lanes ? channel : pixel, lanes});
       }
     const auto take_taps = [&](const Pointers& at) {
-      if (!spec_.channel_lanes) return taps_over_pixels(segment, slots, at);
+      if (!spec_.channel_lanes) return taps_over_pixels(segment, slots, at, pointers.back());
       for (const auto& [pointer, lines] : fetches_)
         for (int64_t line = 0; line < lines; ++line) unfetched_.push_front({pointer, line * cache_line});
       int64_t takes = 0;
@@ -252,26 +253,55 @@ class Generator {
     return b_.shuffle(b_.op(Op::select, type_, b_.constant_lanes(s32, is_even), first, last), order);
   }
 
-  void taps_over_pixels(const Spec::Segment& segment, const std::vector<Epilogue::Slot>& slots, const Pointers& at) {
-    for (int64_t tap = 0; tap < std::ssize(segment.inside); ++tap) {
-      const Reg weight = spec_.group ? b_.broadcast(type_, weights_at(at, tap, 0)) : Reg{};
-      for (const Epilogue::Slot& slot : slots) {
-        const auto lane_of = [&](int64_t output) {
-          return static_cast<int>(std::clamp<int64_t>(output - slot.first_lane, 0, slot.lanes));
-        };
-        const int first = lane_of(segment.inside[tap].first), end = lane_of(segment.inside[tap].end);
-        if (first >= end) continue;
-        Reg x = centred(
-            load_pixels(source_at(at, (slot.first_lane + first) * spec_.stride + tap * spec_.dilation), end - first));
-        if (first > 0) {
-          std::vector<int> shifted(lanes_);
-          std::iota(shifted.begin() + first, shifted.end(), 0);
-          x = b_.shuffle(x, shifted);
-        }
-        take(slot.value, end - first < slot.lanes ? keep_lanes(b_, type_, x, first, end, accumulator_.identity()) : x,
-             weight);
-      }
+  /// What one tap of a line gives to a vector of outputs. No register if that lies wholly in the padding.
+  Reg load_tap(const Spec::Segment& segment, const Epilogue::Slot& slot, const Pointers& at, int64_t line,
+               int64_t tap) {
+    const auto lane_of = [&](int64_t output) {
+      return static_cast<int>(std::clamp<int64_t>(output - slot.first_lane, 0, slot.lanes));
+    };
+    const int first = lane_of(segment.inside[tap].first), end = lane_of(segment.inside[tap].end);
+    if (first >= end) return {};
+    const Address address = source_at(at, (slot.first_lane + first) * spec_.stride + tap * spec_.dilation);
+    Reg x = centred(load_pixels(address + line * spec_.line_pitch * element_bytes_, end - first));
+    if (first > 0) {
+      std::vector<int> shifted(lanes_);
+      std::iota(shifted.begin() + first, shifted.end(), 0);
+      x = b_.shuffle(x, shifted);
     }
+    return end - first < slot.lanes ? keep_lanes(b_, type_, x, first, end, accumulator_.identity()) : x;
+  }
+
+  /// Each line of the source is loaded once for each tap along it, and serves every line of the band that it reaches.
+  void taps_over_pixels(const Spec::Segment& segment, const std::vector<Epilogue::Slot>& slots, const Pointers& at,
+                        Reg output) {
+    const Spec::Segment& band = spec_.band;
+    const int64_t taps = std::ssize(segment.inside), vectors = std::ssize(slots) / band.outputs;
+    std::map<int64_t, std::vector<std::pair<int64_t, int64_t>>> uses;
+    for (int64_t tap = 0; tap < std::ssize(band.inside); ++tap)
+      for (int64_t output = band.inside[tap].first; output < band.inside[tap].end; ++output)
+        uses[output * spec_.line_stride + tap * spec_.line_dilation].emplace_back(output, tap);
+    const auto prefetch = [&](Address start, int64_t bytes) {
+      for (int64_t done = 0; spec_.band_lookahead && done < bytes; done += cache_line)
+        b_.prefetch(start + (spec_.band_lookahead + done), 2);
+    };
+    const Stream& stored = spec_.epilogue.streams.back();
+    for (const auto& [line, users] : uses)
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        if (tap == 0)
+          prefetch(source_at(at, 0) + line * spec_.line_pitch * element_bytes_,
+                   segment.outputs * spec_.stride * spec_.pixel_stride * element_bytes_);
+        if (tap + 1 == taps && users.back().second + 1 == std::ssize(band.inside))
+          prefetch({output, users.back().first * stored.row_bytes()}, segment.outputs * stored.lane_bytes());
+        std::vector<Reg> loaded(vectors);
+        for (const auto& [row, line_tap] : users) {
+          const Reg weight = spec_.group ? b_.broadcast(type_, weights_at(at, line_tap * taps + tap, 0)) : Reg{};
+          for (int64_t vector = 0; vector < vectors; ++vector) {
+            const Epilogue::Slot& slot = slots[vector * band.outputs + row];
+            if (!loaded[vector]) loaded[vector] = load_tap(segment, slot, at, line, tap);
+            if (loaded[vector]) take(slot.value, loaded[vector], weight);
+          }
+        }
+      }
   }
 
   Builder& b_;
@@ -293,11 +323,13 @@ KernelPointer window_kernel(const Spec& spec) {
   key << static_cast<int>(spec.type) << spec.zero_point << spec.channel_lanes << static_cast<int>(spec.reducer)
       << spec.group << spec.channels << spec.weights_pitch << spec.block_vectors << spec.stride << spec.dilation
       << spec.pixel_stride << spec.tap_loops << spec.long_sums << spec.prefetched_pixels << spec.turns << spec.epilogue
-      << std::ssize(spec.segments);
-  for (const Spec::Segment& segment : spec.segments) {
-    key << segment.outputs;
+      << spec.line_stride << spec.line_dilation << spec.line_pitch << spec.band_lookahead << std::ssize(spec.segments);
+  const auto add = [&](const Spec::Segment& segment) {
+    key << segment.outputs << std::ssize(segment.inside);
     for (const Range& range : segment.inside) key << range.first << range.end;
-  }
+  };
+  std::ranges::for_each(spec.segments, add);
+  add(spec.band);
   return cached_kernel("window", key, [&](Builder& builder) { Generator(builder, spec).run(); });
 }
 

@@ -2,7 +2,7 @@
 //
 // It walks one line of outputs in blocks that it holds in registers. The taps along that line are unrolled, and a block
 // at an edge is generated without those that fall in the padding. Taps along other axes are loops, which the caller
-// shortens at the edges.
+// shortens at the edges, but for those of a band.
 #pragma once
 
 #include "cpu/kernels/emit.hpp"
@@ -38,7 +38,11 @@ struct WindowKernelSpec {
   int64_t prefetched_pixels = 0;
   int64_t turns = 1;  ///< Of the loops over taps, away from the edges. They share the prefetches.
   std::vector<Segment> segments;
-  Epilogue epilogue;  ///< Its rows are the line's pixels, where lanes are channels.
+  /// Where lanes are pixels, a block may span several lines, which then share their loads, and whose taps are unrolled.
+  Segment band = {1, {{0, 1}}};
+  int64_t line_stride = 1, line_dilation = 1, line_pitch = 0;  ///< The last is the source's, in elements.
+  int64_t band_lookahead = 0;  ///< If not 0, how many bytes ahead of each of its lines a band prefetches.
+  Epilogue epilogue;  ///< Its rows are the line's pixels, where lanes are channels, and otherwise a band's lines.
 
   // Two outer loops move every address: over channels, and down lines. Where lanes are channels there is only the
   // second, and it lies inside each block, so that lines share their loads in the first cache. The addresses are the
