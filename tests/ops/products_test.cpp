@@ -165,6 +165,21 @@ TEST(Pool, MaxAndAverage) {
   });
 }
 
+TEST(Pool, MaxKeepsNansLocal) {
+  for_each_seed(12, [](Random& random) {
+    const int64_t channels = random.between(2, 40);
+    Array image = random.array(f32, {1, channels, 11, 30});
+    for (const double special : {NAN, NAN, INFINITY, -INFINITY, INFINITY, -INFINITY})
+      image.values[random.between(0, 330 * channels - 1)] = special;
+    const Window window = {{1, random.between(1, 2)}, {}, {1, 1}, {1, 1}};
+    check(random, {image},
+          [&](const auto& x) {
+            return max_pool(x[0], {3, 3}, window);
+          },
+          {}, {.first_strides = {330 * channels, 1, 30 * channels, channels}});
+  });
+}
+
 TEST(Pool, LargeImages) {
   for_each_seed(3, [](Random& random) {
     const Window window = {{2, 2}, {}, {1, 1}, {1, 1}};

@@ -113,6 +113,9 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
   const bool has_long_rows = spec_.along && row_length >= 1024;
   for (Spec::Operand& operand : spec_.operands)
     operand.is_large &= has_long_rows || !(spec_.bypasses_cache && (step.reduced() || step.formula.cost() <= 12));
+  // So is an output with only small inputs.
+  if (std::ranges::none_of(std::span(spec_.operands).first(step.inputs.size()), &Spec::Operand::is_large))
+    for (Spec::Operand& operand : spec_.operands) operand.is_large = false;
   transposes_ = transposed >= 0;
   // Rows that are only read are best taken from far apart: the hardware prefetches several streams faster than one.
   spreads_groups_ = groups_rows && !spec_.operands[step.inputs.size()].varies_in_row;

@@ -141,10 +141,33 @@ class Generator {
     const Pointers start = {pointers[Spec::source], pointers[Spec::weights]};
     if (spec_.long_sums)
       sum_in_stretches(slots, std::ssize(segment.inside) * std::max(spec_.group, 1), start, take_taps);
+    else if (spec_.reducer == expr::Reducer::max && type_ == f32 && spec_.channel_lanes &&
+             std::ssize(segment.inside) > 2)
+      maximum_in_two_tries(slots, start, take_taps);
     else
       tap_loop(0, start, take_taps);
     std::ranges::stable_sort(slots, {}, &Epilogue::Slot::row);  // Whole lines are stored together.
     spec_.epilogue.emit(b_, std::span(pointers).subspan(Spec::first_stream), slots);
+  }
+
+  /// A maximum that keeps NaNs takes three instructions. So the first try may drop them, but adds up what it loads,
+  /// and only if that is NaN is there a second.
+  void maximum_in_two_tries(std::span<const Epilogue::Slot> slots, const Pointers& start,
+                            const std::function<void(const Pointers&)>& body) {
+    const Accumulator sum(b_, expr::Reducer::sum, f32);
+    witnesses_ = {sum.start(), sum.start()};
+    tap_loop(0, start, body);
+    const Reg total = sum.across_lanes(sum.combined(witnesses_[0], witnesses_[1]), lanes_);
+    witnesses_ = {};
+    const Reg is_number = b_.first_lane(b_.op(Op::equal, boolean, total, total));
+    b_.when(b_.offset(is_number, 1), [&] {  // True is -1.
+      for (const Epilogue::Slot& slot : slots) b_.assign(slot.value, accumulator_.identity());
+      tap_loop(0, start, body);
+    });
+  }
+  void witness(Reg x) {
+    if (witnesses_[0]) b_.update(witnesses_[0], Op::add, witnesses_[0], x);
+    std::swap(witnesses_[0], witnesses_[1]);
   }
 
   void sum_in_stretches(std::span<const Epilogue::Slot> slots, int64_t terms_a_turn, const Pointers& start,
@@ -205,6 +228,8 @@ class Generator {
       b_.dot(state, s16, weight, s16, x);
     else if (weight)
       b_.update(state, Op::fma, weight, x, state);
+    else if (witnesses_[0])
+      b_.update(state, Op::max, x, state);
     else
       accumulator_.add(state, x);
   }
@@ -233,6 +258,7 @@ class Generator {
         const Address address = source_at(at, index) + channel * element_bytes_;
         Reg x = centred(spec_.group == lanes_ ? b_.broadcast(spec_.type, address + member * element_bytes_)
                                               : b_.load(spec_.type, address, channels));
+        witness(x);
         if (spec_.group > 1 && spec_.group < lanes_) x = b_.shuffle(x, same_member);
         for (const auto& [state, weight] : users) take(state, x, weight);
       }
@@ -311,6 +337,7 @@ class Generator {
   const int64_t element_bytes_;
   const Accumulator accumulator_;
   Reg ahead_;
+  std::array<Reg, 2> witnesses_;                  ///< Sums of what a first try has loaded.
   std::vector<std::pair<Reg, int64_t>> fetches_;  ///< The lines to fetch in each turn of the block's loops over taps.
   std::deque<Address> unfetched_;
   double fetches_a_take_ = 0, owed_ = 0;
