@@ -129,9 +129,10 @@ class Workload:
     def output(self) -> np.ndarray:
         return aligned_copy(np.zeros(self.expected.shape, numpy_type(self.case.form.y)))
 
-    def nibbles(self, offset: int) -> np.ndarray:
-        codes = (self.w.astype(np.int8) + offset).view(np.uint8) & 15
-        return codes[:, ::2] | codes[:, 1::2] << 4
+
+def nibbles(weights: np.ndarray, offset: int) -> np.ndarray:
+    codes = (weights.astype(np.int8).ravel() + offset).view(np.uint8) & 15
+    return codes[::2] | codes[1::2] << 4
 
 
 Way = tuple[Any, Callable[[], np.ndarray], str]
@@ -175,7 +176,7 @@ def kiln(work: Workload, threads: int, in_f32: bool = False) -> Iterator[Way]:
 
 def onednn(work: Workload, threads: int) -> Iterator[Way]:
     case, form, y = work.case, work.case.form, work.output()
-    w = work.nibbles(0) if form.w == "s4" else work.w
+    w = nibbles(work.w.T, 0) if form.w == "s4" else np.ascontiguousarray(work.w.T)
     scales = [np.ascontiguousarray(work.scales.T) if case.group else y for _ in range(work.count)]
     copies = [[array.ctypes.data for array in (work.x, w, y, one)] for one in scales]
     sizes = case.rows, case.depth, case.columns
@@ -196,7 +197,7 @@ def onnxruntime(work: Workload, threads: int) -> Iterator[Way]:
         variants = [("MatMulInteger", {"w": work.w.T}, {}), ("MatMulInteger", unsigned, {})]
     elif case.group:
         bits = BITS[case.form.w]
-        codes = work.nibbles(8) if bits == 4 else work.w.view(np.uint8) ^ 128
+        codes = nibbles(work.w, 8) if bits == 4 else work.w.view(np.uint8) ^ 128
         constants = {"w": codes.reshape(case.columns, case.depth // case.group, -1), "scales": work.scales}
         sizes = {"K": case.depth, "N": case.columns, "bits": bits, "block_size": case.group}
         level = 4 if case.form.quantizes_x else 1
@@ -231,12 +232,11 @@ def torch(work: Workload, threads: int) -> Iterator[Way]:
             return partial(torch.nn.functional.linear, x, tensor_of(work.w.copy()))
         if case.name == "int8":
             return partial(torch._int_mm, x, tensor_of(work.w.copy()).T)
-        if case.form.w != "s4" or case.columns % 16:
+        # With f32 inputs its int4 product is a plain loop, a hundred times slower.
+        if not case.form.quantizes_x or case.columns % 16:
             return None
         packed = torch._convert_weight_to_int4pack_for_cpu(tensor_of(work.w.astype(np.int32) + 8), 1)
         scales = tensor_of(np.stack([work.scales.T, np.zeros_like(work.scales.T)], -1).copy())
-        if not case.form.quantizes_x:
-            return partial(torch._weight_int4pack_mm_for_cpu, x, packed, case.group, scales)
         # Its quick kernel is for bf16, which is as coarse as bytes are.
         return partial(torch._weight_int4pack_mm_for_cpu, x.bfloat16(), packed, case.group, scales.bfloat16())
 

@@ -45,7 +45,7 @@ struct NarrowMatmul {
   std::vector<std::string> types;  ///< Of x, the weights and y.
   Sizes sizes;                     ///< Rows, depth and columns.
   int64_t group;                   ///< 0 if the weights have no scales.
-  /// The addresses of x, the weights as [columns, depth], y, and the scales as [groups, columns].
+  /// The addresses of x, the weights, y, and the scales as [groups, columns].
   std::vector<std::vector<uintptr_t>> copies;
   int threads;
 };

@@ -1,6 +1,7 @@
 // A matmul of narrow types in oneDNN, with its weights reordered beforehand.
 #include <omp.h>
 
+#include <cstring>
 #include <oneapi/dnnl/dnnl.hpp>
 
 #include "bench.hpp"
@@ -30,8 +31,10 @@ Runner prepare_onednn_narrow(const NarrowMatmul& problem) {
     attributes.set_scales(DNNL_ARG_WEIGHTS, 3, {problem.group, 1});
     attributes.set_fpmath_mode(dnnl::fpmath_mode::strict, true);
   }
-  const dnnl::matmul::primitive_desc descriptor(
-      engine, x, matrix({depth, columns}, problem.types[1], memory::format_tag::any), y, attributes, true);
+  // It has no reorder into its blocked layouts for 4 bits.
+  const auto layout = problem.types[1] == "s4" ? memory::format_tag::ab : memory::format_tag::any;
+  const dnnl::matmul::primitive_desc descriptor(engine, x, matrix({depth, columns}, problem.types[1], layout), y,
+                                                attributes, true);
   if (!descriptor) return {};
 
   Runner runner;
@@ -40,9 +43,12 @@ Runner prepare_onednn_narrow(const NarrowMatmul& problem) {
   const auto scratch = allocate(descriptor.scratchpad_desc().get_size());
   for (const auto& copy : problem.copies) {
     const auto packed = allocate(descriptor.weights_desc().get_size());
-    memory given = at(matrix({depth, columns}, problem.types[1], memory::format_tag::ba), copy[1]);
+    memory given = at(matrix({depth, columns}, problem.types[1]), copy[1]);
     memory weights(descriptor.weights_desc(), engine, packed.get());
-    dnnl::reorder(given, weights).execute(stream, given, weights);
+    if (given.get_desc() == weights.get_desc())
+      std::memcpy(packed.get(), given.get_data_handle(), given.get_desc().get_size());
+    else
+      dnnl::reorder(given, weights).execute(stream, given, weights);
     std::unordered_map<int, memory> arguments = {
         {DNNL_ARG_SRC, at(x, copy[0])},
         {DNNL_ARG_WEIGHTS, weights},

@@ -19,13 +19,6 @@ Dims split(Dims shape, int axis, int64_t outer, int64_t inner) {
   return shape;
 }
 
-bool lies_in_words(const Source& source, int depth_axis, int terms) {
-  for (int axis = 0; axis < source.shape.size(); ++axis)
-    if (source.shape[axis] > 1 && (axis == depth_axis ? source.strides[axis] != 1 : source.strides[axis] % terms != 0))
-      return false;
-  return true;
-}
-
 /// Copies a source with its depth innermost, and each group's share of that filled up with zeros to `depth`.
 void copy_rows(ops::Schedule& schedule, Source& source, DType type, int axis, int64_t groups, int64_t depth) {
   // Bytes change their signedness by moving half their range. Wider types have room to lose the zero point.

@@ -2,6 +2,7 @@
 
 #include "ops/quantization.hpp"
 #include "ops/rows.hpp"
+#include "ops/sources.hpp"
 
 namespace kiln {
 namespace ops {
@@ -22,6 +23,29 @@ Field as_reduction(const Lowering& lowering) {
   const expr::Expr a = factor(0, depth_axis + 1), b = factor(1, depth_axis - 1);
   return builder.finish_reduced(reduce(expr::Reducer::sum, a * b), lowering.result.dtype, shape, 1U << depth_axis,
                                 true);
+}
+
+/// The same for a step with a coding and whole groups.
+Field as_reduction(const Step& step, DType dtype) {
+  const Matmul::Coding& coding = *step.as<Matmul>()->coding;
+  const int rank = step.extents.size();
+  FieldBuilder builder(joined(step.extents, {step.sources[0].shape.back() / coding.group, coding.group}));
+  // The first source of each factor has an element for each term, and the others one for each group.
+  const auto factor = [&](const std::vector<Source>& sources, DType format, bool has_rows) {
+    std::vector<expr::Expr> operands;
+    for (Source source : sources) {
+      const int depth_axis = has_rows ? rank - 1 : rank - 2;
+      const int64_t stride = source.strides[depth_axis];
+      source.strides = joined(replaced(source.strides, 1U << depth_axis, 0),
+                              operands.empty() ? Dims{stride * coding.group, stride} : Dims{stride, 0});
+      operands.push_back(builder.load(source));
+    }
+    return operands.size() > 1 ? dequantized(format, operands) : operands[0];
+  };
+  const std::vector<Source>& all = step.sources;
+  const expr::Expr a = factor(coding.has_row_scales ? std::vector{all[0], all.back()} : std::vector{all[0]}, s8, true);
+  const expr::Expr b = factor({all.begin() + 1, all.end() - coding.has_row_scales}, coding.format, false);
+  return builder.finish_reduced(reduce(expr::Reducer::sum, a * b), dtype, step.extents, 3U << rank, true);
 }
 
 }  // namespace
@@ -84,6 +108,11 @@ Field CodedProduct::lower(const Lowering& lowering) const {
     }
     step.sources.push_back(source);
   }
+  // Packing on each run costs more than decoding for each of a few rows.
+  constexpr int64_t few_rows = 4;
+  if (!step.sources[1].packed && depth % coding_.group == 0 &&
+      element_count(shape) <= few_rows * (element_count(lowering.field(1).shape) / depth))
+    return as_reduction(step, dtype);
   return lowering.schedule.add_nest(std::move(step), dtype, identity_order(shape.size()));
 }
 

@@ -1,5 +1,8 @@
 // Small inputs with known answers, each standing for a kind of fault that kernel libraries are prone to.
+#include <unistd.h>
+
 #include <cfloat>
+#include <cstring>
 
 #include "check.hpp"
 
@@ -84,6 +87,22 @@ TEST(HardCase, LargeFilterWidth) {
           {[](const Values& x) { return conv(x[0], x[1], {}, {{64}}); }, filled({1, 256, 3760}, 769)}, {},
           {{Role::fixed, Role::constant}, {}, {241408, 241408, 1}});
   });
+}
+
+TEST(HardCase, LargeResultNeedsWideIndices) {
+  constexpr int64_t size = 46341;
+  constexpr uint16_t one = 0x3f80, sixty_four = 0x4280;
+  if (sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) < 3 * size * size * size_of(bf16))
+    GTEST_SKIP() << "too little memory";
+  const std::vector<uint16_t> ones(size * 64, one);
+  Graph graph;
+  const Value a = graph.input("a", bf16, {size, 64});
+  graph.output(matmul(a, graph.input("b", bf16, {64, size})));
+  const Tensor result =
+      compile(graph).run({view(ones.data(), bf16, {size, 64}), view(ones.data(), bf16, {64, size})})[0];
+  const auto* elements = static_cast<const uint16_t*>(result.data());
+  EXPECT_EQ(elements[0], sixty_four);
+  EXPECT_EQ(std::memcmp(elements, elements + 1, (size * size - 1) * sizeof(uint16_t)), 0);
 }
 
 TEST(HardCase, EmptyAxes) {

@@ -50,6 +50,13 @@ Key& operator<<(Key& key, const Arithmetic& arithmetic) {
   return key << arithmetic.chunk;
 }
 
+bool lies_in_words(const ops::Source& source, int depth_axis, int terms) {
+  for (int axis = 0; axis < source.shape.size(); ++axis)
+    if (source.shape[axis] > 1 && (axis == depth_axis ? source.strides[axis] != 1 : source.strides[axis] % terms != 0))
+      return false;
+  return true;
+}
+
 bool has_small_groups(const ops::Step& step) {
   const auto* conv = step.as<ops::Convolution>();
   if (!conv || step.sources[1].dtype == f64) return false;

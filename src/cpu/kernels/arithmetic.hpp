@@ -56,6 +56,9 @@ struct Arithmetic {
 
 Key& operator<<(Key& key, const Arithmetic& arithmetic);
 
+/// Whether each run of that many terms along the depth can be read as one word.
+bool lies_in_words(const ops::Source& source, int depth_axis, int terms);
+
 /// Whether a convolution's groups are so small that each fits in a vector. Then it runs in the window nest.
 bool has_small_groups(const ops::Step& step);
 

@@ -2,6 +2,7 @@
 
 #include "base/memory.hpp"
 #include "cpu/kernels/arithmetic.hpp"
+#include "cpu/kernels/emit.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -130,8 +131,15 @@ class Packer {
                [&](const Dims&, const Dims& extents) { return zeros(padded.dtype, extents); });
       weights = Field::load(padded, shape);
     }
+    const Dims shape = replaced(weights.shape, 1U << depth_axis_, depth / count);
+    if (Access as_words = weights.operands[0]; !arithmetic_.chunk && as_words.offset % count == 0 &&
+                                               lies_in_words({as_words, weights.shape}, depth_axis_, count)) {
+      as_words.strides[depth_axis_] = count;
+      const DType type = arithmetic_.b_unit() == 4 ? s32 : u16;
+      return Field::load(retyped(as_words, type, 0, in_bytes(as_words.strides, as_words.dtype)), shape);
+    }
     const int bits = expr::bit_count(arithmetic_.b);
-    ops::FieldBuilder builder(replaced(weights.shape, 1U << depth_axis_, depth / count));
+    ops::FieldBuilder builder(shape);
     Expr word = builder.formula().constant(s32, 0);
     for (int term = 0; term < count; ++term) {
       Access part = weights.operands[0];
