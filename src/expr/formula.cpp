@@ -67,6 +67,11 @@ Limits bounds_of(const std::vector<Node>& nodes, int id) {
 
 /// An earlier node that has the same value, or -1. These arise where a `quantize` meets its store or a `dequantize`.
 int same_value(const std::vector<Node>& nodes, const Node& node) {
+  if (node.op == Op::convert && nodes[node.args[0]].op == Op::convert && nodes[node.args[0]].type == s32) {
+    const int whole = nodes[node.args[0]].args[0];
+    if (nodes[whole].op == Op::round && nodes[whole].type == node.type && std::isfinite(bounds_of(nodes, whole).lowest))
+      return whole;
+  }
   if (node.type != s32) return -1;
   if (node.op == Op::sub && nodes[node.args[0]].op == Op::add && nodes[node.args[0]].args[1] == node.args[1])
     return nodes[node.args[0]].args[0];

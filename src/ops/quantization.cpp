@@ -1,6 +1,7 @@
 #include "ops/quantization.hpp"
 
 #include <cfloat>
+#include <cmath>
 
 #include "expr/codes.hpp"
 #include "expr/math.hpp"
@@ -25,10 +26,14 @@ class Quantize final : public Quantizer {
 
   Field lower(const Lowering& lowering) const override {
     Schedule& schedule = lowering.schedule;
+    // A nest's sums are rounded more coarsely than a reciprocal is, and dividing would take longer than the rest.
+    const bool follows_nest = schedule.reads_awaited_buffer(lowering.field(0));
     Field codes = combine_in_groups(schedule, lowering.fields, axis, group, dtype_, [&](FieldBuilder&, auto x) {
       const DType type = dtype_ == s32 || x[0].type() == f64 ? f64 : f32;  // It has to hold the limits.
       const auto [lowest, highest] = expr::limits_of(dtype_);
-      Expr steps = convert(x[0], type) / convert(x[1], type);
+      const Expr value = convert(x[0], type), scale = convert(x[1], type);
+      const bool inverts = follows_nest && scale.is_constant() && std::isnormal(static_cast<float>(1 / scale.number()));
+      Expr steps = inverts ? value * (1 / scale) : value / scale;
       if (x.size() > 2 && x[2].is_constant() && x[2].type() == s32 && std::abs(x[2].number()) <= UINT16_MAX &&
           !expr::is_float_code(dtype_)) {
         // Added last, a zero point cancels against that of a `dequantize` in the same step.
