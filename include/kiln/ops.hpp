@@ -129,7 +129,8 @@ KILN_API Value argmax(const Value& x, int axis, bool keep_axis = false, bool las
 KILN_API Value argmin(const Value& x, int axis, bool keep_axis = false, bool last = false);
 KILN_API Value cumsum(const Value& x, int axis);
 
-// Normalization. Scale and shift may be left out.
+// Normalization. Scale and shift may be left out. They and given statistics may be of any float type, but f64 only if x
+// is. The norms also take s8 and u8, and then round their result to that type and saturate it.
 
 KILN_API Value softmax(const Value& x, int axis = -1);
 KILN_API Value log_softmax(const Value& x, int axis = -1);
@@ -144,12 +145,23 @@ KILN_API Value instance_norm(const Value& x, const Value& scale = {}, const Valu
 KILN_API Value batch_norm(const Value& x, const Value& mean, const Value& variance, const Value& scale = {},
                           const Value& shift = {}, double epsilon = 1e-5);
 
-struct BatchNormResult {
+/// A norm's result, and the statistics that it used, from the same pass. Those lack the axes that they were taken over,
+/// and are f32 unless x is f64.
+struct NormResult {
   Value output, mean, variance;  ///< The variance is the biased one.
 };
-/// Normalizes with the batch's own statistics, and gives them too.
-KILN_API BatchNormResult batch_norm_training(const Value& x, const Value& scale = {}, const Value& shift = {},
-                                             double epsilon = 1e-5);
+using BatchNormResult = NormResult;
+KILN_API NormResult layer_norm_training(const Value& x, const Value& scale = {}, const Value& shift = {},
+                                        double epsilon = 1e-5, int first_axis = -1);
+/// It has no mean, and its variance is the mean square.
+KILN_API NormResult rms_norm_training(const Value& x, const Value& scale = {}, double epsilon = 1e-5,
+                                      int first_axis = -1);
+/// The statistics are [batch, groups].
+KILN_API NormResult group_norm_training(const Value& x, int64_t groups, const Value& scale = {},
+                                        const Value& shift = {}, double epsilon = 1e-5);
+/// Normalizes with the batch's own statistics.
+KILN_API NormResult batch_norm_training(const Value& x, const Value& scale = {}, const Value& shift = {},
+                                        double epsilon = 1e-5);
 /// x / (bias + alpha * (the sum of squares over `size` channels) / size)^beta, with ONNX's window.
 KILN_API Value lrn(const Value& x, int64_t size, double alpha = 1e-4, double beta = 0.75, double bias = 1);
 

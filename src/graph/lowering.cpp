@@ -56,6 +56,19 @@ bool is_better_stored(const ops::Schedule& schedule, const Field& field) {
   return !field.reduces && (schedule.reads_awaited_buffer(field) || field.formula.has(expr::Op::load_at));
 }
 
+/// Whether each reader does better to widen the narrow elements itself than to read the field from memory.
+bool only_widens(const ops::Schedule& schedule, const Field& field) {
+  if (field.reduces || field.formula.cost() > 4 || is_better_stored(schedule, field)) return false;
+  const auto is_narrow = [&](const ops::Access& operand) {
+    return operand.buffer != ops::Access::no_buffer && size_of(operand.dtype) < size_of(field.dtype);
+  };
+  const auto is_scalar = [&](const ops::Access& operand) {
+    return distinct_bytes(operand, field.domain) == size_of(operand.dtype);
+  };
+  const auto main = std::ranges::find_if_not(field.operands, is_scalar);
+  return main != field.operands.end() && is_narrow(*main) && std::all_of(main + 1, field.operands.end(), is_scalar);
+}
+
 }  // namespace
 
 ops::Schedule Lowerer::lower(Views inputs, const Place& place) const {
@@ -139,7 +152,8 @@ ops::Schedule Lowerer::lower(Views inputs, const Place& place) const {
       field = Field::load(destination, field.shape);
     }
     if (!node.op || !state.field) continue;
-    if (facts.is_shared || (facts.enters_reduction && is_better_stored(schedule, *state.field)))
+    if ((facts.is_shared && !only_widens(schedule, *state.field)) ||
+        (facts.enters_reduction && is_better_stored(schedule, *state.field)))
       schedule.buffers[schedule.store(*state.field).buffer].awaits_epilogue = false;
   }
   schedule.current_node = -1;

@@ -1,7 +1,9 @@
 #include "ops/norms.hpp"
 
+#include <cmath>
+#include <kiln/quantization.hpp>
+
 #include "expr/math.hpp"
-#include "ops/reductions.hpp"
 #include "ops/rows.hpp"
 
 namespace kiln {
@@ -11,12 +13,17 @@ namespace {
 using expr::Expr;
 using expr::Reducer;
 
-/// Checks that the arguments after the first have its type and broadcast to its shape without widening it.
+void require_parameter_type(DType x, DType parameter, std::string_view name) {
+  require(is_float(parameter) && (parameter != f64 || x == f64), "{} is {}, expected {}", name, parameter,
+          x == f64 ? "a float" : "f32, f16 or bf16");
+}
+
+/// Checks that the arguments after the first have fitting types and broadcast to its shape without widening it.
 TensorType infer_with_parameters(Arguments arguments) {
   const Argument& x = arguments[0];
   require_float(x.dtype, "x");
   for (const Argument& parameter : arguments.subspan(1)) {
-    require_same_type(x.dtype, parameter.dtype, "a scale, shift or statistic");
+    require_parameter_type(x.dtype, parameter.dtype, "a scale, shift or statistic");
     bool fits = parameter.rank() <= x.rank();
     for (int i = 1; fits && i <= parameter.rank(); ++i)
       fits = parameter.shape[parameter.rank() - i] == 1 ||
@@ -32,6 +39,40 @@ struct Norm {
   double epsilon;
   bool centred = true;
   int64_t groups = 0;  ///< 0 for none.
+
+  Dims domain(Dims shape) const {
+    if (!groups) return shape;
+    require(shape[1] == dynamic || shape[1] % groups == 0, "the channels of {} do not divide into {} groups", shape,
+            groups);
+    if (shape[1] != dynamic) shape[1] /= groups;
+    shape.insert(1, groups);
+    return shape;
+  }
+
+  Field over_domain(const Lowering& lowering, int input) const {
+    Field field = lowering.schedule.viewable(lowering.field(input));
+    field.broadcast(lowering.arguments[0].shape);
+    field.reshape(domain(field.shape));
+    return field;
+  }
+};
+
+/// A norm and its saved statistics spell these alike, so that one step computes them once.
+struct Moments {
+  Moments(Rows& rows, bool centred) : mean(rows.x), deviation(rows.x), variance(rows.x) {
+    const Expr count = rows.count(rows.x.type());
+    if (!centred) {
+      variance = reduce(Reducer::sum, rows.x * rows.x) / count;
+      return;
+    }
+    const Expr pivot = rows.pivot(), near_zero = rows.x - pivot;
+    variance = reduce(Reducer::spread, near_zero) / count;
+    const Expr offset = reduce(Reducer::sum, near_zero) / count;
+    mean = offset + pivot;
+    deviation = near_zero - offset;
+  }
+
+  Expr mean, deviation, variance;
 };
 
 /// Inputs: x, then the scale and the shift, where it has them.
@@ -43,39 +84,20 @@ class Normalize final : public Operator {
   bool reduces() const override { return true; }
 
   TensorType infer(Arguments arguments) const override {
-    const Dims& shape = arguments[0].shape;
-    require(!norm_.groups || shape[1] == dynamic || shape[1] % norm_.groups == 0,
-            "the channels of {} do not divide into {} groups", shape, norm_.groups);
+    norm_.domain(arguments[0].shape);
     return infer_with_parameters(arguments);
   }
 
   Field lower(const Lowering& lowering) const override {
-    Dims domain = lowering.result.shape;
-    if (norm_.groups) {
-      domain[1] /= norm_.groups;
-      domain.insert(1, norm_.groups);
-    }
-    const auto over_domain = [&](int input) {
-      Field field = lowering.schedule.viewable(lowering.field(input));
-      field.broadcast(lowering.result.shape);
-      field.reshape(domain);
-      return field;
-    };
-
-    Field x = over_domain(0);
+    Field x = norm_.over_domain(lowering, 0);
     Rows rows(lowering.schedule, x, norm_.axes, false);
-    Expr deviation = rows.x, squares;
-    if (norm_.centred) {
-      const Expr near_zero = rows.x - rows.pivot();
-      squares = reduce(Reducer::spread, near_zero);
-      deviation = near_zero - reduce(Reducer::sum, near_zero) / rows.count(rows.x.type());
-    } else {
-      squares = reduce(Reducer::sum, rows.x * rows.x);
-    }
-    const auto parameter = [&](int input) { return rows.builder.take(over_domain(input)); };
-    Expr factor = 1 / sqrt(squares / rows.count(rows.x.type()) + norm_.epsilon);
+    const Moments moments(rows, norm_.centred);
+    const auto parameter = [&](int input) {
+      return convert(rows.builder.take(norm_.over_domain(lowering, input)), rows.x.type());
+    };
+    Expr factor = 1 / sqrt(moments.variance + norm_.epsilon);
     if (has_scale_) factor = factor * parameter(1);
-    const Expr y = has_shift_ ? fma(deviation, factor, parameter(1 + has_scale_)) : deviation * factor;
+    const Expr y = has_shift_ ? fma(moments.deviation, factor, parameter(1 + has_scale_)) : moments.deviation * factor;
 
     Field field = rows.each_element(y);
     field.reshape(lowering.result.shape);
@@ -87,22 +109,63 @@ class Normalize final : public Operator {
   bool has_scale_, has_shift_;
 };
 
-Value normalize(const Norm& norm, const Value& x, const Value& scale, const Value& shift) {
-  std::vector<Value> inputs = {x};
+class SavedStatistic final : public Operator {
+ public:
+  SavedStatistic(const Norm& norm, Expr Moments::*which) : norm_(norm), which_(which) {}
+  std::string_view name() const override { return which_ == &Moments::mean ? "mean" : "variance"; }
+  bool reduces() const override { return true; }
+
+  TensorType infer(Arguments arguments) const override {
+    return {expr::compute_type(arguments[0].dtype), without(norm_.domain(arguments[0].shape), norm_.axes)};
+  }
+
+  Field lower(const Lowering& lowering) const override {
+    if (element_count(lowering.arguments[0].shape) == 0) return lowering.filled(NAN);
+    Field x = norm_.over_domain(lowering, 0);
+    Rows rows(lowering.schedule, x, norm_.axes, false);
+    return rows.each_row(Moments(rows, norm_.centred).*which_, lowering.result.dtype, lowering.result.shape);
+  }
+
+ private:
+  Norm norm_;
+  Expr Moments::*which_;
+};
+
+bool is_byte(DType dtype) { return dtype == s8 || dtype == u8; }
+
+/// A norm's result in the type of its x.
+Value narrowed(const Value& y, DType dtype) {
+  return is_byte(dtype) ? quantize(y, dtype, {y.graph().scalar(1, f32)}) : cast(y, dtype);
+}
+
+NormResult normalize(const Norm& norm, const Value& x, const Value& scale, const Value& shift, bool saves = false) {
+  const Value floats = x && is_byte(x.dtype()) ? cast(x, f32) : x;
+  std::vector<Value> inputs = {floats};
   if (scale) inputs.push_back(scale);
   if (shift) inputs.push_back(shift);
-  return add_node<Normalize>(inputs, norm, static_cast<bool>(scale), static_cast<bool>(shift));
+  const Value y = add_node<Normalize>(inputs, norm, static_cast<bool>(scale), static_cast<bool>(shift));
+  NormResult result{narrowed(y, x.dtype())};
+  if (saves && norm.centred) result.mean = add_node<SavedStatistic>({floats}, norm, &Moments::mean);
+  if (saves) result.variance = add_node<SavedStatistic>({floats}, norm, &Moments::variance);
+  return result;
 }
 
-AxisSet trailing_axes(std::string_view name, const Value& x, int first_axis) {
-  return as_operator(name, [&] { return axes_between(resolve_axis(first_axis, x.rank()), x.rank()); });
+Norm over_last_axes(std::string_view name, const Value& x, int first_axis, double epsilon, bool centred = true) {
+  const AxisSet axes = as_operator(name, [&] { return axes_between(resolve_axis(first_axis, x.rank()), x.rank()); });
+  return {name, axes, epsilon, centred};
 }
 
-Value normalize_channels(const Norm& norm, const Value& x, const Value& scale, const Value& shift) {
+Norm over_groups(const Value& x, int64_t groups, double epsilon) {
+  require(groups > 0, "group_norm: groups is {}, expected 1 or more", groups);
+  return {"group_norm", axes_between(2, x.rank() + 1), epsilon, true, groups};
+}
+
+NormResult normalize_channels(const Norm& norm, const Value& x, const Value& scale, const Value& shift,
+                              bool saves = false) {
   const auto shaped = [&](const Value& value, std::string_view argument) {
     return as_operator(norm.name, [&] { return along_channels(value, x.rank(), argument); });
   };
-  return normalize(norm, x, shaped(scale, "scale"), shaped(shift, "shift"));
+  return normalize(norm, x, shaped(scale, "scale"), shaped(shift, "shift"), saves);
 }
 
 }  // namespace
@@ -140,44 +203,53 @@ Value softmax(const Value& x, int axis) { return ops::add_node<ops::Softmax>({x}
 Value log_softmax(const Value& x, int axis) { return ops::add_node<ops::Softmax>({x}, axis, true); }
 
 Value layer_norm(const Value& x, const Value& scale, const Value& shift, double epsilon, int first_axis) {
-  return ops::normalize({"layer_norm", ops::trailing_axes("layer_norm", x, first_axis), epsilon}, x, scale, shift);
+  return ops::normalize(ops::over_last_axes("layer_norm", x, first_axis, epsilon), x, scale, shift).output;
+}
+
+NormResult layer_norm_training(const Value& x, const Value& scale, const Value& shift, double epsilon, int first_axis) {
+  return ops::normalize(ops::over_last_axes("layer_norm", x, first_axis, epsilon), x, scale, shift, true);
 }
 
 Value rms_norm(const Value& x, const Value& scale, double epsilon, int first_axis) {
-  return ops::normalize({"rms_norm", ops::trailing_axes("rms_norm", x, first_axis), epsilon, false}, x, scale, {});
+  return ops::normalize(ops::over_last_axes("rms_norm", x, first_axis, epsilon, false), x, scale, {}).output;
+}
+
+NormResult rms_norm_training(const Value& x, const Value& scale, double epsilon, int first_axis) {
+  return ops::normalize(ops::over_last_axes("rms_norm", x, first_axis, epsilon, false), x, scale, {}, true);
 }
 
 Value group_norm(const Value& x, int64_t groups, const Value& scale, const Value& shift, double epsilon) {
-  require(groups > 0, "group_norm: groups is {}, expected 1 or more", groups);
-  return ops::normalize_channels({"group_norm", axes_between(2, x.rank() + 1), epsilon, true, groups}, x, scale, shift);
+  return ops::normalize_channels(ops::over_groups(x, groups, epsilon), x, scale, shift).output;
+}
+
+NormResult group_norm_training(const Value& x, int64_t groups, const Value& scale, const Value& shift, double epsilon) {
+  return ops::normalize_channels(ops::over_groups(x, groups, epsilon), x, scale, shift, true);
 }
 
 Value instance_norm(const Value& x, const Value& scale, const Value& shift, double epsilon) {
-  return ops::normalize_channels({"instance_norm", axes_between(2, x.rank()), epsilon}, x, scale, shift);
+  return ops::normalize_channels({"instance_norm", axes_between(2, x.rank()), epsilon}, x, scale, shift).output;
 }
 
 Value batch_norm(const Value& x, const Value& mean, const Value& variance, const Value& scale, const Value& shift,
                  double epsilon) {
   const std::vector<Value> inputs = ops::as_operator("batch_norm", [&] {
     // All in the compute type, or the factor of a 16-bit float would be rounded before it is used.
-    ops::require_float(x.dtype(), "x");
-    const DType wide = expr::compute_type(x.dtype());
+    if (!ops::is_byte(x.dtype())) ops::require_float(x.dtype(), "x");
+    const DType wide = x.dtype() == f64 ? f64 : f32;
     const auto shaped = [&](const Value& value, std::string_view name) {
-      ops::require_same_type(x.dtype(), value.dtype(), name);
+      ops::require_parameter_type(x.dtype(), value.dtype(), name);
       return cast(ops::along_channels(value, x.rank(), name), wide);
     };
     const Value deviation = sqrt(shaped(variance, "variance") + epsilon);
     return std::vector{cast(x, wide), shaped(mean, "mean"), (scale ? Operand(shaped(scale, "scale")) : 1) / deviation,
                        shift ? shaped(shift, "shift") : x.graph().scalar(0, wide)};
   });
-  return cast(ops::add_node<ops::BatchNorm>(inputs), x.dtype());
+  return ops::narrowed(ops::add_node<ops::BatchNorm>(inputs), x.dtype());
 }
 
-BatchNormResult batch_norm_training(const Value& x, const Value& scale, const Value& shift, double epsilon) {
-  const Value output =
-      ops::normalize_channels({"batch_norm_training", axes_between(0, x.rank()) & ~2U, epsilon}, x, scale, shift);
-  const Dims axes = without(identity_order(x.rank()), 2U);
-  return {output, ops::mean_about_pivot(x, axes), reduce_variance(x, axes)};
+NormResult batch_norm_training(const Value& x, const Value& scale, const Value& shift, double epsilon) {
+  const ops::Norm norm{"batch_norm_training", axes_between(0, x.rank()) & ~2U, epsilon};
+  return ops::normalize_channels(norm, x, scale, shift, true);
 }
 
 Value lrn(const Value& x, int64_t size, double alpha, double beta, double bias) {

@@ -1,7 +1,6 @@
-#include "ops/reductions.hpp"
-
 #include <cmath>
 
+#include "ops/operator.hpp"
 #include "ops/rows.hpp"
 
 namespace kiln {
@@ -57,7 +56,6 @@ class Reduce final : public Reduction {
                                                                  : rows.x;
     Expr result = reduce(statistic_.reducer, term);
     if (statistic_.averages) result = result / rows.count(result.type());
-    if (statistic_.about_pivot && statistic_.reducer == Reducer::sum) result = result + rows.pivot();
     return rows.each_row(result, dtype, shape);
   }
 
@@ -143,11 +141,6 @@ Value statistic(const Statistic& statistic, const Value& x, const Dims& axes, bo
 }
 
 }  // namespace
-
-Value mean_about_pivot(const Value& x, const Dims& axes) {
-  return statistic({"reduce_mean", Reducer::sum, true, true}, x, axes, false);
-}
-
 }  // namespace ops
 
 using expr::Reducer;

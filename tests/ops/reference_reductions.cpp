@@ -133,8 +133,10 @@ Array batch_norm(const Array& x, const Array& mean, const Array& variance, const
 
 NormalizedBatch batch_norm_training(const Array& x, const Array& scale, const Array& shift, double epsilon) {
   const Dims axes = join({0}, axes_from(2, x.rank()));
-  const Array mean = reduce_mean(x, axes), variance = reduce_variance(x, axes);
-  return {batch_norm(x, mean, variance, scale, shift, epsilon), mean, variance};
+  Array mean = reduce_mean(x, axes), variance = reduce_variance(x, axes);
+  const Array output = batch_norm(x, mean, variance, scale, shift, epsilon);
+  if (x.dtype != f64) mean.dtype = variance.dtype = f32;
+  return {output, mean, variance};
 }
 
 Array lrn(const Array& x, int64_t size, double alpha, double beta, double bias) {

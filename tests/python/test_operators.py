@@ -78,6 +78,9 @@ CASES = [
         lambda x: kiln.batch_norm(x, *CHANNEL, epsilon=0),
         per_channel((X - CHANNEL[0, :, None]) / np.sqrt(CHANNEL[1, :, None]), *CHANNEL[2:]),
     ),
+    (lambda x: kiln.layer_norm_training(x, *ROW)[1], X.mean(-1)),
+    (lambda x: kiln.rms_norm_training(x, first_axis=1)[1], (X**2).mean((1, 2))),
+    (lambda x: kiln.group_norm_training(x, 2)[2], X.reshape(2, 2, 10).var(2)),
     (lambda x: kiln.batch_norm_training(x)[0], normalized(X, (0, 2))),
     (lambda x: kiln.batch_norm_training(x)[2], X.var((0, 2))),
     (lambda x: kiln.lrn(x, 1, alpha=2, beta=0.5, bias=3), X / np.sqrt(3 + 2 * X**2)),
@@ -102,7 +105,7 @@ def test_against_numpy(wrap, function, expected):
 
 def test_every_cpp_operator_is_here(repository):
     header = (repository / "include/kiln/ops.hpp").read_text()
-    names = set(re.findall(r"^(?:KILN_API|inline) (?:Value|BatchNormResult) (\w+)\(", header, re.MULTILINE))
+    names = set(re.findall(r"^(?:KILN_API|inline) (?:Value|NormResult) (\w+)\(", header, re.MULTILINE))
     assert "conv" in names
     for name in names - {"elementwise"} | set(kiln._core.elementwise_arities):
         assert isinstance(getattr(kiln, name), kiln.Function), name

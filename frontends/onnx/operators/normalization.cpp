@@ -24,12 +24,11 @@ Results convert_softmax(const Node& node) {
 Results convert_layer_norm(const Node& node) {
   const Value x = node[0];
   const int axis = node.axis(x.rank(), -1);
-  const Value y = layer_norm(x, node[1], node.optional(2), epsilon(node), axis);
+  const auto [y, mean, variance] = layer_norm_training(x, node[1], node.optional(2), epsilon(node), axis);
   if (!node.wants(1) && !node.wants(2)) return y;
   const Dims axes = axes_between(axis, x.rank());
   const DType stash = node.dtype("stash_type", f32);
-  return {y, cast(reduce_mean(widen(x), axes, true), stash),
-          cast(rsqrt(reduce_variance(widen(x), axes, true) + epsilon(node)), stash)};
+  return {y, unsqueeze(cast(mean, stash), axes), unsqueeze(cast(rsqrt(variance + epsilon(node)), stash), axes)};
 }
 
 Results convert_rms_norm(const Node& node) {
@@ -57,7 +56,7 @@ Results convert_batch_norm(const Node& node) {
   const Value shift = parameter(node, 2);
   if (!node.flag("training_mode"))
     return batch_norm(node[0], parameter(node, 3), parameter(node, 4), scale, shift, epsilon(node));
-  const BatchNormResult result = batch_norm_training(node[0], scale, shift, epsilon(node));
+  const NormResult result = batch_norm_training(node[0], scale, shift, epsilon(node));
   const double momentum = node.number("momentum", 0.9F);
   const auto running = [&](const Value& old, const Value& batch) {
     return old * momentum + cast(batch, old.dtype()) * (1 - momentum);

@@ -43,6 +43,19 @@ struct type_caster<kiln::Operand> : first_fit_caster<kiln::Operand, kiln::Value,
 template <>
 struct type_caster<kiln::Sizes> : first_fit_caster<kiln::Sizes, kiln::Value, kiln::Dims> {};
 
+/// A list of the values that it has.
+template <>
+struct type_caster<kiln::NormResult> {
+  static constexpr auto Name = const_name("list");
+
+  static handle from_cpp(const kiln::NormResult& result, rv_policy, cleanup_list*) noexcept {
+    list values;
+    for (const kiln::Value& value : {result.output, result.mean, result.variance})
+      if (value) values.append(kiln::Value(value));
+    return values.release();
+  }
+};
+
 }  // namespace nanobind::detail
 
 namespace kiln::python {
@@ -111,21 +124,19 @@ void bind_operators(nb::module_& module) {
   BIND(argmax) BIND(argmin) BIND(cumsum)
   BIND(softmax) BIND(log_softmax) BIND(layer_norm) BIND(rms_norm) BIND(group_norm) BIND(instance_norm)
   BIND(batch_norm) BIND(lrn)
+  BIND(layer_norm_training) BIND(rms_norm_training) BIND(group_norm_training) BIND(batch_norm_training)
   BIND(matmul) BIND(conv) BIND(conv_transpose) BIND(max_pool) BIND(average_pool) BIND(resize) BIND(rescale)
   BIND(pack) BIND(unpack) BIND(matmul_integer) BIND(conv_integer)
   BIND(rotary_embedding) BIND(grouped_matmul)
 #undef BIND
       // clang-format on
-      ops.def("batch_norm_training", [](const Value& x, const Value& scale, const Value& shift, double epsilon) {
-        const auto [output, mean, variance] = batch_norm_training(x, scale, shift, epsilon);
-        return std::vector{output, mean, variance};
-      });
-  ops.def(
-      "attention",
-      [](const Value& q, const Value& k, const Value& v, const Value& mask, bool causal, std::optional<double> scale) {
-        return attention(q, k, v, {.mask = mask, .causal = causal, .scale = scale});
-      },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("scale").none());
+      ops.def(
+          "attention",
+          [](const Value& q, const Value& k, const Value& v, const Value& mask, bool causal,
+             std::optional<double> scale) {
+            return attention(q, k, v, {.mask = mask, .causal = causal, .scale = scale});
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("scale").none());
   ops.def(
       "cached_attention",
       [](const Value& q, const Value& k, const Value& v, const std::vector<Value>& cache, const Value& mask,

@@ -26,10 +26,10 @@ from kiln._values import Axes, Size, Value
 __all__ = [
     "arange", "argmax", "argmin", "attention", "average_pool", "batch_norm", "batch_norm_training", "cast", "celu",
     "clip", "concat", "conv", "conv_transpose", "cumsum", "elu", "expand", "gather", "gather_elements", "gather_nd",
-    "group_norm", "hard_sigmoid", "instance_norm", "layer_norm", "leaky_relu", "log_softmax", "lrn", "matmul",
-    "max_pool", "pad", "reduce_max", "reduce_mean", "reduce_min", "reduce_prod", "reduce_sum", "reduce_variance",
-    "rescale", "reshape", "resize", "rms_norm", "selu", "shape_of", "slice", "softmax", "squeeze", "transpose",
-    "unsqueeze", "where",
+    "group_norm", "group_norm_training", "hard_sigmoid", "instance_norm", "layer_norm", "layer_norm_training",
+    "leaky_relu", "log_softmax", "lrn", "matmul", "max_pool", "pad", "reduce_max", "reduce_mean", "reduce_min",
+    "reduce_prod", "reduce_sum", "reduce_variance", "rescale", "reshape", "resize", "rms_norm", "rms_norm_training",
+    "selu", "shape_of", "slice", "softmax", "squeeze", "transpose", "unsqueeze", "where",
 ]
 # fmt: on
 
@@ -379,6 +379,42 @@ def batch_norm(
 ) -> A:
     """Normalizes each channel with the given statistics."""
     return apply("batch_norm", x, mean, variance, scale, shift, epsilon)
+
+
+@operator
+def layer_norm_training(
+    x: A,
+    scale: Array = None,
+    shift: Array = None,
+    epsilon: float = 1e-5,
+    first_axis: int = -1,
+    *,
+    out: Sequence[A] | None = None,
+) -> tuple[A, A, A]:
+    """`layer_norm`, and from the same pass each row's mean and biased variance, in f32 unless x is f64."""
+    return tuple(apply("layer_norm_training", x, scale, shift, epsilon, first_axis))
+
+
+@operator
+def rms_norm_training(
+    x: A, scale: Array = None, epsilon: float = 1e-5, first_axis: int = -1, *, out: Sequence[A] | None = None
+) -> tuple[A, A]:
+    """`rms_norm`, and from the same pass each row's mean square."""
+    return tuple(apply("rms_norm_training", x, scale, epsilon, first_axis))
+
+
+@operator
+def group_norm_training(
+    x: A,
+    groups: int,
+    scale: Array = None,
+    shift: Array = None,
+    epsilon: float = 1e-5,
+    *,
+    out: Sequence[A] | None = None,
+) -> tuple[A, A, A]:
+    """`group_norm`, and from the same pass the mean and the biased variance, as [batch, groups]."""
+    return tuple(apply("group_norm_training", x, groups, scale, shift, epsilon))
 
 
 @operator
