@@ -15,6 +15,12 @@ Dims joined(Dims front, const Dims& back) {
   return front;
 }
 
+DType type_of(const BenchCommand& command) { return command.type == "f16" ? f16 : command.type == "bf16" ? bf16 : f32; }
+
+Tensor random_tensor(const Dims& shape, const BenchCommand& command, std::mt19937& random) {
+  return convert(random_floats(shape, random), type_of(command));
+}
+
 /// The same memory, with axis 1 as the contiguous one.
 View channels_last(View dense) {
   Dims stored = dense.shape;
@@ -39,10 +45,10 @@ Value crop(Value x, Window& window) {
 
 Value build(Graph& graph, WindowProblem problem, const BenchCommand& command, std::mt19937& random) {
   const auto weights = [&](int64_t whole, int64_t grouped) {
-    return graph.constant(random_floats(joined({whole, grouped / problem.groups}, problem.kernel), random));
+    return graph.constant(random_tensor(joined({whole, grouped / problem.groups}, problem.kernel), command, random));
   };
   const int64_t batch = command.batch > 0 ? command.batch : problem.batch;
-  Value x = graph.input("x", f32, joined({batch, problem.input_channels}, problem.input));
+  Value x = graph.input("x", type_of(command), joined({batch, problem.input_channels}, problem.input));
   if (command.deconvolution)
     return conv_transpose(x, weights(problem.input_channels, problem.output_channels), {}, problem.window,
                           problem.groups);
@@ -53,8 +59,9 @@ Value build(Graph& graph, WindowProblem problem, const BenchCommand& command, st
   return average_pool(x, problem.kernel, problem.window, false, command.pooling == "avg_p");
 }
 
-Value build(Graph& graph, const MatmulProblem& problem, const BenchCommand&, std::mt19937& random) {
-  return matmul(graph.input("x", f32, problem.left), graph.constant(random_floats(problem.right, random)));
+Value build(Graph& graph, const MatmulProblem& problem, const BenchCommand& command, std::mt19937& random) {
+  return matmul(graph.input("x", type_of(command), problem.left),
+                graph.constant(random_tensor(problem.right, command, random)));
 }
 
 void time_problem(std::string_view descriptor, const BenchCommand& command) {
@@ -64,18 +71,18 @@ void time_problem(std::string_view descriptor, const BenchCommand& command) {
   graph.output(std::visit([&](const auto& kind) { return build(graph, kind, command, random); }, problem));
   const Program program = compile(std::move(graph), Device::parse(command.target.device), command.target.options);
 
-  const Tensor x = random_floats(program.inputs()[0].shape, random);
-  const Tensor y(f32, program.outputs()[0].shape);
+  const Tensor x = Tensor::copy_of(random_tensor(program.inputs()[0].shape, command, random), program.device());
+  const Tensor y(x.dtype(), program.outputs()[0].shape, program.device());
   const bool is_channels_last = std::holds_alternative<WindowProblem>(problem) && command.layout == "nhwc";
   const View inputs[] = {is_channels_last ? channels_last(x) : x.view()};
   const View outputs[] = {is_channels_last ? channels_last(y) : y.view()};
   std::vector<StepInfo> steps;
   program.run(inputs, outputs, {.profile = &steps});
-  const Timing timing = measure([&] { program.run(inputs, outputs); }, command.repetition);
+  const Timing timing = measure([&] { program.run(inputs, outputs); }, command.repetition, program.device());
 
   double flops = 0;
   for (const StepInfo& step : steps) flops += step.flops;
-  const auto bytes = static_cast<double>((x.size() + y.size()) * size_of(f32));
+  const auto bytes = static_cast<double>((x.size() + y.size()) * size_of(x.dtype()));
   fmt::print("{}\n  {} -> {}: {}, {:.1f} GFLOP/s, {:.1f} GB/s in and out\n", printable(descriptor),
              to_string(x.shape()), to_string(y.shape()), duration(timing.median), flops / timing.median / 1e9,
              bytes / timing.median / 1e9);
@@ -86,6 +93,7 @@ void time_problem(std::string_view descriptor, const BenchCommand& command) {
 
 bool bench(const BenchCommand& command) {
   bool all_ran = true;
+  synchronize(Device::parse(command.target.device));  // A missing device is reported once.
   // One bad line doesn't cost the rest of a long file.
   const auto attempt = [&](std::string_view descriptor, std::string_view place) {
     try {

@@ -32,6 +32,7 @@ struct BenchCommand {
   bool deconvolution = false;
   std::string pooling = "max";
   std::string layout = "nhwc";
+  std::string type = "f32";
   int64_t batch = 0;  ///< Replaces the descriptors' mb, unless it is 0.
   Repetition repetition = {.seconds = 0.3};
 };

@@ -19,6 +19,9 @@ void add_target(CLI::App& app, Target& target) {
   app.add_option("-t,--threads", target.options.threads, "The most threads to use; by default, every core")
       ->check(CLI::Range(0, 4096));
   app.add_flag("--direct", target.options.direct_arithmetic, "Convolve by the definition, with no Winograd transform");
+  app.add_flag("--tune", target.options.tune, "On a GPU: time each step's strategies, and remember the quickest");
+  app.add_option("--strategy", target.options.strategy, "On a GPU: words from a plan, for each step that has them")
+      ->type_name("WORDS");
 }
 
 void add_repetition(CLI::App& app, Repetition& repetition) {
@@ -65,6 +68,9 @@ void add_bench(CLI::App& app, BenchCommand& command) {
       ->capture_default_str();
   app.add_option("--layout", command.layout, "The order of images in memory")
       ->check(CLI::IsMember({"nhwc", "nchw"}))
+      ->capture_default_str();
+  app.add_option("--type", command.type, "The type of the inputs, weights and outputs")
+      ->check(CLI::IsMember({"f32", "f16", "bf16"}))
       ->capture_default_str();
   app.add_option("--mb", command.batch, "Replace the descriptors' mb")->check(CLI::NonNegativeNumber);
   add_target(app, command.target);

@@ -18,6 +18,12 @@ onnx::Model load(const ModelCommand& command) {
   return model;
 }
 
+std::vector<Tensor> moved_to(Device device, std::vector<Tensor> tensors) {
+  for (Tensor& tensor : tensors)
+    if (tensor.view().device != device) tensor = Tensor::copy_of(tensor, device);
+  return tensors;
+}
+
 /// A short, plain name that stays in its folder and is not yet `taken`, even where case is ignored.
 std::string file_name(const std::string& output, std::set<std::string>& taken) {
   std::string stem = output.substr(0, 200);
@@ -50,27 +56,34 @@ void report_outputs(const Ports& ports, const std::vector<Tensor>& outputs, cons
 bool run(const RunCommand& command) {
   const onnx::Model model = load(command);
   const auto expected = assign(command.expected, model.outputs(), "output");
-  const std::vector<Tensor> input_tensors = prepare_inputs(model.inputs(), command.inputs);
+  const Device device = Device::parse(command.target.device);
+  const std::vector<Tensor> input_tensors = moved_to(device, prepare_inputs(model.inputs(), command.inputs));
   const std::vector<View> inputs(input_tensors.begin(), input_tensors.end());
 
   const Stopwatch stopwatch;
   const Program program = model.program(inputs);
   const std::vector<Tensor> output_tensors = program.run(inputs);
+  synchronize(device);
   const double first_run = stopwatch.seconds();
-  report_outputs(model.outputs(), output_tensors, command.output_folder);
+  const std::vector<Tensor> results = moved_to(Device::cpu(), output_tensors);
+  report_outputs(model.outputs(), results, command.output_folder);
 
   bool all_agree = true;
   for (size_t i = 0; i < expected.size(); ++i) {
     if (!expected[i]) continue;
-    const Comparison comparison = compare(output_tensors[i], read_tensor(*expected[i]), command.tolerance);
+    const Comparison comparison = compare(results[i], read_tensor(*expected[i]), command.tolerance);
     fmt::print("check    {}: {} ({})\n", printable(model.outputs()[i].name), comparison.agrees ? "agrees" : "DIFFERS",
                comparison.summary);
     all_agree &= comparison.agrees;
   }
 
   const std::vector<View> outputs(output_tensors.begin(), output_tensors.end());
-  program.run(inputs, outputs);  // Given outputs have a plan of their own.
-  const Timing timing = measure([&] { program.run(inputs, outputs); }, command.repetition);
+  const auto run_and_wait = [&] {
+    program.run(inputs, outputs);
+    synchronize(device);
+  };
+  run_and_wait();  // Given outputs have a plan of their own.
+  const Timing timing = measure(run_and_wait, command.repetition);
   fmt::print("latency  {} (median of {}; fastest {}, first run {})\n", duration(timing.median), timing.runs,
              duration(timing.fastest), duration(first_run));
   if (command.profile) {
@@ -86,7 +99,7 @@ void explain(const ModelCommand& command) {
   const onnx::Model model = load(command);
   const std::vector<Tensor> tensors = prepare_inputs(model.inputs(), command.inputs);
   const std::vector<View> inputs(tensors.begin(), tensors.end());
-  print_plans(model.program(inputs).explain(inputs));
+  print_plans(model.program(inputs).explain(inputs, {.copies_host_tensors = true}));
 }
 
 }  // namespace kiln::cli

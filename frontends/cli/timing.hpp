@@ -28,8 +28,9 @@ struct Timing {
 };
 
 double median(std::vector<double> samples);
-/// The caller has warmed `call` up.
-Timing measure(const std::function<void()>& call, const Repetition& repetition);
+/// The caller has warmed `call` up. Where it only queues work on a device, calls are timed back to back, until it is
+/// done.
+Timing measure(const std::function<void()>& call, const Repetition& repetition, Device device = Device::cpu());
 /// Each step with its median time over several runs, laid end to end.
 std::vector<StepInfo> profile(const Program& program, Views inputs, Views outputs, const Repetition& repetition);
 
