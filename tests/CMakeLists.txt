@@ -3,6 +3,9 @@ add_subdirectory(vir)
 add_subdirectory(ops)
 add_subdirectory(cpu)
 add_subdirectory(emulated)
+if(NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(gpu)
+endif()
 
 # The tests above run at this CPU's highest level. Each x86 level that it has gets a shorter run.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 AND EXISTS /proc/cpuinfo AND NOT CMAKE_CROSSCOMPILING)

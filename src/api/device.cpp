@@ -20,8 +20,8 @@ std::vector<Device> survey(std::vector<std::pair<std::string, std::string>>& lin
       try {
         count = gpu::device_count(kind);
         const gpu::Capabilities& found = gpu::driver_of(device).capabilities;
-        lines.emplace_back(device.name(),
-                           text("{}, {} units, {} MiB", found.name, found.units, found.memory_bytes >> 20));
+        lines.emplace_back(device.name(), text("{}, {} units, {} MiB{}", found.name, found.units,
+                                               found.memory_bytes >> 20, found.is_cpu ? ", on the CPU" : ""));
         working.push_back(device);
       } catch (const Error& error) {
         lines.emplace_back(device.name(), text("missing: {}", error.what()));

@@ -46,7 +46,10 @@ bool starts_a_line(const View& view) {
   return extent.end - extent.first > (1 << 20) && reinterpret_cast<uintptr_t>(view.data) % cache_line == 0;
 }
 
-int alignment_of(const View& view) { return 1 << std::countr_zero(static_cast<uintptr_t>(address_of(view)) | 16); }
+int alignment_of(const View& view) {
+  // A run refuses less than an element's, but plans first.
+  return std::max(1 << std::countr_zero(static_cast<uintptr_t>(address_of(view)) | 16), size_of(view.dtype));
+}
 
 void check_inside(const View& view, int64_t buffer_bytes) {
   const Extent extent(view);

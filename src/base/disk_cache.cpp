@@ -76,7 +76,7 @@ void DiskCache::trim() const {
 }
 
 const DiskCache& disk_cache() {
-  static const auto* const cache = new DiskCache(settings().cache_folder, int64_t{1} << 30);
+  static const auto* const cache = new DiskCache(settings().cache_folder, settings().cache_bytes);
   return *cache;
 }
 

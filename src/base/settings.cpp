@@ -1,5 +1,6 @@
 #include "base/settings.hpp"
 
+#include <algorithm>
 #include <cstdlib>
 
 namespace kiln {
@@ -18,12 +19,21 @@ std::string cache_folder() {
   return variable("HOME").empty() ? "" : variable("HOME") + "/.cache/kiln";
 }
 
+int64_t cache_bytes() {
+  const std::string given = variable("KILN_CACHE_MB");
+  char* end = nullptr;
+  const double megabytes = std::strtod(given.c_str(), &end);
+  const bool is_size = !given.empty() && *end == '\0' && megabytes >= 0;
+  return static_cast<int64_t>((is_size ? std::min(megabytes, 1e12) : 1024) * (1 << 20));
+}
+
 }  // namespace
 
 const Settings& settings() {
   // Never destroyed: other threads may still run programs while the process exits.
-  static const Settings* const read = new Settings{variable("KILN_ISA"), is_on(variable("KILN_VERBOSE")),
-                                                   variable("KILN_DUMP"), is_on(variable("KILN_PERF")), cache_folder()};
+  static const Settings* const read = new Settings{variable("KILN_ISA"),  is_on(variable("KILN_VERBOSE")),
+                                                   variable("KILN_DUMP"), is_on(variable("KILN_PERF")),
+                                                   cache_folder(),        cache_bytes()};
   return *read;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 namespace kiln {
@@ -11,6 +12,7 @@ struct Settings {
   std::string dump_folder;   ///< KILN_DUMP: where to write each kernel's IR and machine code, or empty.
   bool perf_map = false;     ///< KILN_PERF: name generated code for Linux perf.
   std::string cache_folder;  ///< KILN_CACHE_DIR: where GPU kernels are kept, or empty for nowhere.
+  int64_t cache_bytes = 0;   ///< KILN_CACHE_MB: the most that they take there.
 };
 
 const Settings& settings();

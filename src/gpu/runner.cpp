@@ -91,7 +91,7 @@ void Runner::run(const std::shared_ptr<const graph::Plan>& plan, Views inputs, V
 
   std::optional<Loan> loan;
   void *memory = nullptr, *faults = nullptr;
-  if (plan->workspace_bytes() > 0 || steps.size() > 1) {
+  if (plan->workspace_bytes() > 0 || steps.size() > 1 || !checks.empty()) {
     Workspace& workspace = loan.emplace(*this, queue, capture, plan->workspace_bytes()).workspace();
     reserve(workspace, plan->workspace_bytes(), std::ssize(checks));
     memory = workspace.memory.get();

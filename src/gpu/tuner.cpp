@@ -123,7 +123,7 @@ std::shared_ptr<Routine> choose(const Driver& driver, const ops::Step& step, Can
   if (options.tune) {
     std::ranges::stable_sort(candidates, {}, &Candidate::cost);
     favourite = quickest(driver, step, std::span(candidates).first(std::min(candidates.size(), most_timed)));
-    disk_cache().put(key, favourite->strategy);
+    if (!is_forced) disk_cache().put(key, favourite->strategy);
     return favourite;
   }
   const auto remembered = std::ranges::find(candidates, disk_cache().get(key).value_or(""), &Candidate::strategy);

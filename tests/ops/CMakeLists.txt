@@ -1,7 +1,7 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(ops_test ${sources})
 target_link_libraries(ops_test PRIVATE $<IF:$<BOOL:${CMAKE_CROSSCOMPILING}>,kiln_core,kiln> GTest::gtest_main opencl::opencl ${CMAKE_DL_LIBS})
-target_compile_definitions(ops_test PRIVATE KILN_SKIPPED=77)
+target_compile_definitions(ops_test PRIVATE KILN_SKIPPED=77 KILN_TEST_CACHE="${PROJECT_BINARY_DIR}/test-cache")
 # Most of the time goes into compiling the same headers and templates, so files are compiled in batches.
 set_target_properties(ops_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 4)
 target_compile_options(ops_test PRIVATE -O1)

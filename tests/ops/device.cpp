@@ -35,6 +35,10 @@ class DevicePresent : public testing::Environment {
   void SetUp() override {
     try {
       synchronize(tested_device());
+      if (!std::getenv("KILN_TEST_NEEDS_GPU")) return;
+      for (const auto& [label, text] : system_info())
+        if (label == tested_device().name() && text.ends_with("on the CPU"))
+          throw Error(Error::Kind::unsupported, label + " is no GPU: " + text);
     } catch (const Error& error) {
       std::printf("[  SKIPPED ] %s\n", error.what());
       std::exit(KILN_SKIPPED);
@@ -51,6 +55,7 @@ Device tested_device() {
 }
 
 std::string random_strategy(Random& random) {
+  if (const char* chosen = std::getenv("KILN_TEST_STRATEGY")) return chosen;
   if (random.one_in(2)) return "";
   return random.pick<std::string>(
       {"lanes=1",   "lanes=2",   "items=1",   "items=4", "streamed",   "streamed items=2", "threads=1x64",

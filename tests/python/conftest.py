@@ -12,6 +12,7 @@ BUILD_FOLDER = Path(os.environ.get("KILN_BUILD_DIR", REPOSITORY / "build")).reso
 # Compiled kernels and tuned strategies stay out of the user's own caches.
 os.environ["KILN_CACHE_DIR"] = str(BUILD_FOLDER / "test-cache" / "kiln")
 os.environ["POCL_CACHE_DIR"] = str(BUILD_FOLDER / "test-cache" / "pocl")
+os.environ["CUDA_CACHE_PATH"] = str(BUILD_FOLDER / "test-cache" / "cuda")
 
 
 @pytest.fixture(scope="session")
