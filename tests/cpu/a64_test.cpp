@@ -71,7 +71,7 @@ TEST_F(Encoding, Vectors) {
   for (const auto& [word, name] :
        Names{NAMED(fsqrt), NAMED(frintn), NAMED(frintm), NAMED(frintp), NAMED(frintz), NAMED(fcvtzs), NAMED(scvtf)})
     expect_in_both_widths(word, name, 1);
-  for (const auto& [word, name] : Names{NAMED(mul), NAMED(mla), NAMED(smax), NAMED(smin), NAMED(addp)})
+  for (const auto& [word, name] : Names{NAMED(mul), NAMED(mla), NAMED(smax), NAMED(smin)})
     expect(word, text("{} v3.4s, v14.4s, v29.4s", name));
   for (const auto& [word, name] :
        Names{{and_bits, "and"}, NAMED(bic), NAMED(orr), NAMED(eor), NAMED(bsl), NAMED(bit), NAMED(bif)})
@@ -86,14 +86,16 @@ TEST_F(Encoding, Vectors) {
 }
 
 TEST_F(Encoding, Products) {
-  expect(smull, "smull v3.4s, v14.4h, v29.4h");
-  expect(smull2, "smull2 v3.4s, v14.8h, v29.8h");
+  expect(smlal, "smlal v3.4s, v14.4h, v29.4h");
+  expect(smlal2, "smlal2 v3.4s, v14.8h, v29.8h");
   expect(sdot, "sdot v3.4s, v14.16b, v29.16b");
+  expect(udot, "udot v3.4s, v14.16b, v29.16b");
   expect(usdot, "usdot v3.4s, v14.16b, v29.16b");
   expect(bfdot, "bfdot v3.4s, v14.8h, v29.8h");
   for (int lane = 0; lane < 4; ++lane) {
     expect(by_lane(fmla_lane, lane), text("fmla v3.4s, v14.4s, v29.s[{}]", lane));
     expect(by_lane(sdot_lane, lane), text("sdot v3.4s, v14.16b, v29.4b[{}]", lane));
+    expect(by_lane(udot_lane, lane), text("udot v3.4s, v14.16b, v29.4b[{}]", lane));
     expect(by_lane(usdot_lane, lane), text("usdot v3.4s, v14.16b, v29.4b[{}]", lane));
     expect(by_lane(sudot_lane, lane), text("sudot v3.4s, v14.16b, v29.4b[{}]", lane));
     expect(by_lane(bfdot_lane, lane), text("bfdot v3.4s, v14.8h, v29.2h[{}]", lane));

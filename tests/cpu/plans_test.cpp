@@ -27,7 +27,7 @@ std::vector<Arithmetic> arithmetics() {
   std::vector<Arithmetic> all = {{}};
   if (dots.u8_s8) all.push_back({u8, s8});
   if (dots.s8_s8) all.push_back({s8, s8});
-  if (!dots.u8_s8) all.push_back({s16, s8});
+  if (!dots.u8_s8 && !dots.s8_s8) all.push_back({s16, s8});
   if (dots.bf16) all.push_back({bf16, bf16});
   return all;
 }

@@ -12,11 +12,13 @@ set(compact Levels.*-Levels.Dense*)
 function(test_on cpu level lowerings operators effort)
   add_emulated_test(${cpu}_lowerings ${level} ${effort} ${ARGN} $<TARGET_FILE:vir_tests> --gtest_filter=${lowerings})
   add_emulated_test(${cpu}_operators ${level} ${effort} ${ARGN} $<TARGET_FILE:ops_test> --gtest_filter=${operators})
-  add_emulated_test(${cpu}_tiles ${level} ${effort} ${ARGN} $<TARGET_FILE:cpu_tests> --gtest_filter=Tiles.*)
+  if(NOT level IN_LIST native_levels)
+    add_emulated_test(${cpu}_tiles ${level} ${effort} ${ARGN} $<TARGET_FILE:cpu_tests> --gtest_filter=Tiles.*)
+  endif()
 endfunction()
 
-function(test_inner_loops level cores)
-  add_emulated_test(${level}_inner_loops ${level} 1 python3 ${CMAKE_CURRENT_SOURCE_DIR}/inner_loops.py
+function(test_inner_loops name cores)
+  add_emulated_test(${name}_inner_loops "" 1 python3 ${CMAKE_CURRENT_SOURCE_DIR}/inner_loops.py
                     ${CMAKE_SYSTEM_PROCESSOR} ${cores} ${ARGN} $<TARGET_FILE:ops_test> --gtest_filter=Levels.Dense*)
 endfunction()
 
@@ -27,7 +29,8 @@ if(CMAKE_CROSSCOMPILING)
   
   test_on(neoverse-n1 neon ${lowerings} ${compact} 1 ${qemu} -cpu neoverse-n1)
   test_on(max neon ${lowerings} ${compact} 1 ${qemu} -cpu max,sve=off,sme=off,pauth=off)
-  test_inner_loops(neon neoverse-n2,neoverse-v1,neoverse-v2 ${qemu} -cpu max,sve=off,sme=off,pauth=off)
+  test_inner_loops(neon cortex-a72 ${qemu} -cpu cortex-a72)
+  test_inner_loops(neon_extended neoverse-n2,neoverse-v1,neoverse-v2 ${qemu} -cpu max,sve=off,sme=off,pauth=off)
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   test_on(penryn sse41 ${lowerings} ${compact} 1 qemu-x86_64 -cpu Penryn,check=off)
   # qemu 7.2 reads the lanes that vmaskmovps leaves out, and so faults on the tests' guard pages.

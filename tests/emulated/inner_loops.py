@@ -17,10 +17,12 @@ OBJDUMP = {
     "aarch64": ["aarch64-linux-gnu-objdump", "-m", "aarch64"],
     "x86_64": ["objdump", "-m", "i386:x86-64"],
 }
-MULTIPLY = re.compile(r"(\{vex\} )?(fmla|s?u?s?dot|bfdot|v?mulps|vfmadd|v?pmadd|vpdp|vdpbf|tdp)")
+MULTIPLY = re.compile(r"(\{vex\} )?(fmla|s?u?s?dot|bfdot|smlal|v?mulps|vfmadd|v?pmadd|vpdp|vdpbf)")
+# Without a dot product of bytes they are widened, which takes the multipliers' pipes too. Such loops are only reported.
+WIDENED = re.compile(r"smlal|v?pmaddwd")
 BRANCH = re.compile(r"(b\.ne|jne)\s+0x(\w+)")
 # Without fused instructions, a peak is that of the multiplications and the additions together.
-ADD = re.compile(r"(v?addps|v?paddd|add\s+v)")
+ADD = re.compile(r"v?addps|v?paddd")
 
 
 def output_of(command: list[str], text: str = "") -> str:
@@ -61,10 +63,12 @@ def main() -> None:
             arithmetic = [line for line in loop if MULTIPLY.match(line) or ADD.match(line)]
             for core in arguments.cores.split(","):
                 least = analyse(arithmetic, arguments.architecture, core, "Block RThroughput")
-                shares.append(least * ITERATIONS / analyse(loop, arguments.architecture, core, "Total Cycles"))
+                share = least * ITERATIONS / analyse(loop, arguments.architecture, core, "Total Cycles")
+                if not any(WIDENED.match(line) for line in loop):
+                    shares.append(share)
                 name = kernel.stem.split("-")[-1]
                 counts = f"{len(arithmetic)} of {len(loop)} instructions are arithmetic ({arithmetic[0].split()[0]})"
-                print(f"{name} on {core}: {shares[-1]:.0%} of the peak; {counts}")
+                print(f"{name} on {core}: {share:.0%} of the peak; {counts}")
     if not shares or min(shares) < LEAST_SHARE:
         sys.exit(f"expected kernels that all reach {LEAST_SHARE:.0%}")
 

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "check.hpp"
+#include "device.hpp"
 
 namespace kiln::test {
 namespace {
@@ -51,6 +52,7 @@ Value no_bias(const Value&) { return {}; }
 Array no_bias(const Array&) { return 0.0; }
 
 void expect_matrix_registers_if_any(const std::vector<StepInfo>& steps) {
+  if (tested_device() != Device::cpu()) return;
   const auto uses_them = [](const StepInfo& step) { return step.plan.find("matrix") != std::string::npos; };
   EXPECT_EQ(std::ranges::any_of(steps, uses_them), level() == "amx" || level().starts_with("interpreter"));
 }
@@ -58,7 +60,7 @@ void expect_matrix_registers_if_any(const std::vector<StepInfo>& steps) {
 /// With whole and partial tiles of every level. The float64 sums of bytes are exact, so all levels give the same bits.
 TEST(Levels, NarrowProducts) {
   for_each_seed(1, [](Random& random) {
-    for (const auto& [a, b] : {std::pair{u8, s8}, {s8, s8}, {s8, u8}, {bf16, bf16}}) {
+    for (const auto& [a, b] : {std::pair{u8, s8}, {s8, s8}, {s8, u8}, {u8, u8}, {bf16, bf16}}) {
       const bool is_bytes = a != bf16;
       const auto draw = [&](DType type, const Dims& shape) {
         return !is_bytes    ? random.array(type, shape)

@@ -27,15 +27,15 @@ constexpr Word fcvtn = 0x0e216800, fcvtl = 0x0e217800;
 // With no wide form.
 
 constexpr Word mul = 0x4ea09c00, mla = 0x4ea09400, smax = 0x4ea06400, smin = 0x4ea06c00, rev64 = 0x4ea00800,
-               uaddlp = 0x6ea02800, umull = 0x2ea0c000, addp = 0x4ea0bc00, smull = 0x0e60c000, smull2 = 0x4e60c000;
+               uaddlp = 0x6ea02800, umull = 0x2ea0c000, smlal = 0x0e608000, smlal2 = 0x4e608000;
 constexpr Word and_bits = 0x4e201c00, bic = 0x4e601c00, orr = 0x4ea01c00, eor = 0x6e201c00, mvn = 0x6e205800,
                bsl = 0x6e601c00, bit = 0x6ea01c00, bif = 0x6ee01c00, tbl = 0x4e000000, movi_zero = 0x6f00e400;
-constexpr Word sdot = 0x4e809400, usdot = 0x4e809c00, bfdot = 0x6e40fc00;
+constexpr Word sdot = 0x4e809400, udot = 0x6e809400, usdot = 0x4e809c00, bfdot = 0x6e40fc00;
 constexpr Word ext(int bytes) { return 0x6e000000 | bytes << 11; }
 
 /// These multiply by one 32-bit lane of their last register, which `by_lane` names.
-constexpr Word fmla_lane = 0x4f801000, sdot_lane = 0x4f80e000, usdot_lane = 0x4f80f000, sudot_lane = 0x4f00f000,
-               bfdot_lane = 0x4f40f000;
+constexpr Word fmla_lane = 0x4f801000, sdot_lane = 0x4f80e000, udot_lane = 0x6f80e000, usdot_lane = 0x4f80f000,
+               sudot_lane = 0x4f00f000, bfdot_lane = 0x4f40f000;
 constexpr Word by_lane(Word word, int lane) { return word | (lane & 1) << 21 | (lane >> 1) << 11; }
 
 // `size` is that of a lane, or of the narrower one, in bytes.

@@ -18,11 +18,13 @@ class NeonExpander final : public Expander {
   NeonExpander(Function& function, const Features& features) : Expander(function), features_(features) {}
 
  private:
-  /// What a register was made from, so that its users can take that instead.
+  /// Other forms of a register's value, which its users can take instead.
   struct Origin {
     Reg vector;  // It repeats this lane of this vector.
     int lane = 0;
     Reg wide_mask;
+    Reg split;  // See split_pairs.
+    size_t split_at = 0;
   };
 
   Reg native(Word word, Reg a, Reg b = {}, Reg c = {}, Form form = Form::plain) {
@@ -243,11 +245,24 @@ class NeonExpander final : public Expander {
     if (a_type == s8 && b_type == u8) return dot(sum, b_type, b, a_type, a);
     if (a_type == bf16 && features_.bf16) return copy(sum, multiply_add({bfdot, bfdot_lane, bfdot_lane}, a, b, sum));
     if (a_type == s8 && features_.dot) return copy(sum, multiply_add({sdot, sdot_lane, sdot_lane}, a, b, sum));
+    if (b_type == u8 && features_.dot) return copy(sum, multiply_add({udot, udot_lane, udot_lane}, a, b, sum));
     if (a_type != b_type && features_.i8mm) return copy(sum, multiply_add({usdot, usdot_lane, sudot_lane}, a, b, sum));
     if (a_type != s16) return Expander::dot(sum, a_type, a, b_type, b);
-    const Reg low = native(smull, a, b), products = native(addp, low, native(smull2, a, b));
-    function_.instructions.back().op = Op::fma;
-    copy(sum, native(add, sum, products));
+    const Reg x = split_pairs(a), y = split_pairs(b);
+    copy(sum, native(smlal, x, y, sum, Form::accumulate));
+    copy(sum, multiply_add({smlal2}, x, y, sum));
+  }
+
+  /// The first s16 of each pair, and then the second. All the products of a block share this.
+  Reg split_pairs(Reg x) {
+    const auto ends_block = [](const Instruction& instruction) { return instruction.code == Code::end; };
+    const std::span<const Instruction> since = std::span(function_.instructions).subspan(origin(x).split_at);
+    if (!origin(x).split || function_[x].kind == Value::variable || std::ranges::any_of(since, ends_block)) {
+      constexpr uint64_t bytes[] = {0x0d0c090805040100, 0x0f0e0b0a07060302};
+      origin(x).split_at = function_.instructions.size();
+      origin(x).split = native(tbl, x, function_.table(s64, bytes));
+    }
+    return origin(x).split;
   }
 
   Reg load_pairs(DType storage, Address address) override {

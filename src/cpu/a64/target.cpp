@@ -36,7 +36,7 @@ const vir::Target* neon_target() {
       .vector_registers = vector_registers,
       .compile = compile,
       .multiplies_by_lane = true,
-      .dots = {.u8_s8 = features().i8mm, .s8_s8 = features().dot, .bf16 = features().bf16}};
+      .dots = {.u8_s8 = features().i8mm, .s8_s8 = features().dot, .bf16 = features().bf16, .spare_for_s16 = 1}};
   return &target;
 }
 

@@ -18,7 +18,7 @@ Arithmetic for_codes(const ops::Step& step, const ops::Matmul::Coding& coding) {
 /// A changes its signedness to suit the instruction. Without one that is exact, both are widened to s16.
 Arithmetic for_bytes(DType a, DType b) {
   const vir::Dots& dots = machine().dots;
-  if (dots.s8_s8 && b == s8 && (a == s8 || !dots.u8_s8)) return {s8, s8};
+  if (dots.s8_s8 && (a == b || !dots.u8_s8)) return {b, b};
   return {!dots.u8_s8 ? s16 : b == s8 ? u8 : s8, b};
 }
 

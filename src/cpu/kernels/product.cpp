@@ -27,9 +27,11 @@ double tile_cycles(int64_t rows, int64_t vectors, const Arithmetic& arithmetic) 
 int operand_registers(int rows, int vectors, const Arithmetic& arithmetic) {
   // Codes wait packed too, beside their masks.
   if (arithmetic.chunk) return vectors + std::min(rows, vectors) + (arithmetic.a == f32 && rows < vectors ? 5 : 3);
-  const int for_rows = machine().multiplies_by_lane || rows < vectors ? rows : 1;
-  return for_rows + (rows < vectors ? 1 : vectors) +
-         (arithmetic.a == s32 || (arithmetic.a == s16 && !machine().dots.s16));
+  const int spare = arithmetic.a == s16 ? machine().dots.spare_for_s16 : arithmetic.a == s32;
+  const int for_a = rows < vectors ? rows : 1, for_b = rows < vectors ? 1 : vectors;
+  if (!machine().multiplies_by_lane) return for_a + for_b + spare;
+  // Each row's next words wait too. A product of one instruction takes them from there.
+  return rows + for_b + (spare ? for_a + spare : 0);
 }
 
 }  // namespace

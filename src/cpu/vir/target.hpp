@@ -26,11 +26,12 @@ struct MachineCode {
   HotLoop hot_loop;
 };
 
-/// Which of Builder::dot's pairs of types take one instruction.
+/// Which of Builder::dot's pairs of types take one instruction. With s8_s8 comes u8 by u8.
 struct Dots {
   bool u8_s8 = false, s8_s8 = false, s16 = false, bf16 = false;
   bool short_sums = false;  ///< Whether there is Builder::short_dot. It takes two instructions.
   bool matrices = false;    ///< Whether there are matrix registers.
+  int spare_for_s16 = 0;    ///< How many more registers that pair needs if it takes several.
 };
 
 struct Target {

@@ -87,7 +87,10 @@ constexpr vir::Target target_of() {
                    .s16 = features.vnni,
                    .bf16 = features.bf16,
                    .short_sums = true,
-                   .matrices = features.amx},
+                   .matrices = features.amx,
+                   .spare_for_s16 = features.vnni                     ? 0
+                                    : features.level == Features::avx ? 4
+                                                                      : 1},
           .fuses_multiply_add = features.level >= Features::avx2};
 }
 
