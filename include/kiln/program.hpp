@@ -32,6 +32,7 @@ struct Port {
   std::string name;
   DType dtype;
   Dims shape;
+  bool is_written = false;  ///< Of an input: whether it holds a key or value cache, which a run writes into.
 };
 
 /// One fused step of a program, planned for particular input shapes.

@@ -26,9 +26,11 @@ namespace {
 constexpr size_t plan_cache_bytes = 256 << 20;
 
 std::vector<Port> ports_of(const ops::Network& network, const std::vector<ops::Network::Port>& ports) {
+  const std::vector<bool> written = ops::written_nodes(network);
   std::vector<Port> result;
   for (const auto& [name, node] : ports)
-    result.push_back({name, network.nodes[node].type.dtype, network.nodes[node].type.shape});
+    result.push_back({name, network.nodes[node].type.dtype, network.nodes[node].type.shape,
+                      written[node] && &ports == &network.inputs});
   return result;
 }
 
@@ -133,8 +135,7 @@ class Program::Impl {
         if (role == Role::layouts) continue;
         moved_[i] = stand_ins_.emplace_back(program.allocate_for_run(moved_[i], options));
         if (is_input) copy(given[i], moved_[i], queue_);
-        if (!is_input || program.is_written_[program.network_->inputs[i].node])
-          written_.emplace_back(moved_[i], given[i]);
+        if (!is_input || program.inputs[i].is_written) written_.emplace_back(moved_[i], given[i]);
       }
     }
 
@@ -281,7 +282,7 @@ class Program::Impl {
   const std::unique_ptr<const graph::Target> target_;
   const std::shared_ptr<const ops::Network> network_;
   const graph::Lowerer lowerer_;
-  const std::vector<bool> is_written_ = ops::written_nodes(*network_);
+
   mutable Cache<Planned> plans_{plan_cache_bytes};
   mutable Workspaces workspaces_;
 };

@@ -93,8 +93,8 @@ class GpuTarget final : public graph::Target {
     if (is_window(step)) return window_candidates(driver_, step);
     if (step.as<ops::Matmul>() || step.as<ops::Convolution>()) return contraction_candidates(driver_, step);
     if (step.as<ops::Attention>()) return attention_candidates(driver_, step);
-    if (!step.as<ops::Scan>() && !step.as<ops::IndexCheck>()) unsupported("a step does not run on a GPU");
-    const auto write = step.as<ops::Scan>() ? write_scan : write_index_check;
+    if (!step.as<ops::Scan>() && !step.checks()) unsupported("a step does not run on a GPU");
+    const auto write = step.as<ops::Scan>() ? write_scan : step.as<ops::Append>() ? write_append : write_index_check;
     return {{"plain", 1, [&, write](Routine& routine) { routine.launches.push_back(write(driver_, step)); }}};
   }
 

@@ -68,7 +68,7 @@ void Plan::run_step(size_t index, Views inputs, Views outputs, std::byte* worksp
   const auto work = [&] {
     static_cast<const CpuRoutine&>(routine(index)).run(operands, {executor, threads_, workspace + arena_bytes_});
   };
-  if (network_ && steps_[index].as<ops::IndexCheck>())
+  if (network_ && steps_[index].checks())
     blamed(index, work);
   else
     work();

@@ -39,9 +39,12 @@ class AppendToCache final : public Operator {
               "the cache has stride 0 on axis {}, so its elements overlap", axis);
     const Dims& extents = lowering.arguments[1].shape;
     if (element_count(extents) == 0) return cache;
+    const Append nest{shape[shape.size() - 2]};
+    require(extents[shape.size() - 2] <= nest.capacity, "the cache {} is too small for its new positions {}", shape,
+            extents);
     const Source fresh = schedule.source(lowering.field(1), dtype);
     const Source length = over_batch(schedule.source(lowering.field(2), lowering.field(2).dtype), batch_of(shape));
-    schedule.add({Append{shape[shape.size() - 2]}, extents, {fresh, length}, {}, {}, {cache.operands[0]}});
+    schedule.add({nest, extents, {fresh, length}, {}, {}, {cache.operands[0]}});
     return cache;
   }
 };

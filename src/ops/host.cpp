@@ -157,7 +157,7 @@ void check_indices(const Step& step, const std::byte* indices) {
 void append(const Step& step, const std::byte* source, const std::byte* lengths, std::byte* target) {
   const Access &from = step.sources[0], &length = step.sources[1], &to = step.outputs[0];
   const int last = step.extents.size() - 1;
-  const int64_t capacity = step.as<Append>()->capacity, positions = step.extents[last - 1];
+
   const bool by_rows = from.strides[last] == 1 && to.strides[last] == 1;
   const Dims pieces = replaced(step.extents, AxisSet{by_rows} << last, 1);
   const size_t bytes = (by_rows ? step.extents[last] : 1) * size_of(to.dtype);
@@ -165,9 +165,7 @@ void append(const Step& step, const std::byte* source, const std::byte* lengths,
   do {
     const int64_t start =
         expr::integer_of(length.dtype, expr::load_element(length.dtype, element_at(lengths, length, index)));
-    require(start >= 0 && start <= capacity - positions,
-            "cached_attention: {} new positions do not fit a cache of length {} and capacity {}", positions, start,
-            capacity);
+    step.as<Append>()->check(start, step.extents[last - 1]);
     std::memmove(element_at(target, to, index, start * to.strides[last - 1]), element_at(source, from, index), bytes);
   } while (next_index(index, pieces));
 }

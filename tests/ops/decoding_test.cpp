@@ -1,19 +1,26 @@
+#include <cmath>
 #include <numeric>
 
 #include "check.hpp"
+#include "device.hpp"
 
 namespace kiln::test {
 namespace {
 
-/// What an s8 cache gives back: each row rounded to 127ths of its largest magnitude.
-Array through_s8(const Array& x) {
-  const Array scale = cast(reduce_max(elementwise("abs", {x}), {-1}, true) / 127.0, f32);
-  return elementwise("round", {cast(x / scale, f32)}) * scale;
+/// What an 8-bit cache gives back: each row is scaled so that its largest magnitude is the type's.
+Array through_bytes(const Array& x, DType type) {
+  const Array scale = cast(reduce_max(elementwise("abs", {x}), {-1}, true) / (type == s8 ? 127.0 : 448.0), f32);
+  Array codes = cast(x / scale, f32);
+  for (double& code : codes.values) {
+    const double step = type == s8 ? 1 : std::ldexp(1, std::max(std::ilogb(code), -6) - 3);
+    code = std::nearbyint(code / step) * step;
+  }
+  return codes * scale;
 }
 
 /// Fills a poisoned cache in steps of the given sizes, and compares each with attention over all positions so far.
 void check_decoding(Random& random, const Dims& heads, int64_t depth, const std::vector<int64_t>& steps) {
-  const DType type = random.narrow_float_type(), stored = random.pick({f32, f32, f16, bf16, s8});
+  const DType type = random.narrow_float_type(), stored = random.pick({f32, f32, f16, bf16, s8, f8e4m3});
   const bool causal = !random.one_in(4), masked = random.one_in(3);
   const int64_t capacity = std::accumulate(steps.begin(), steps.end(), random.size_or_zero(600)),
                 width = random.size(40);
@@ -38,9 +45,11 @@ void check_decoding(Random& random, const Dims& heads, int64_t depth, const std:
     return graph.input("cache", dtype, shape(capacity, size));
   };
   cache.keys = remembered(stored, depth), cache.values = remembered(stored, width);
-  if (stored == s8) cache.key_scales = remembered(f32, 1), cache.value_scales = remembered(f32, 1);
+  if (size_of(stored) == 1) cache.key_scales = remembered(f32, 1), cache.value_scales = remembered(f32, 1);
   graph.output(cached_attention(q, k, v, cache, {masked ? mask : Value(), causal}));
-  const Program program = compile(graph, Device::cpu(), {.threads = random.between(1, 3)});
+  const Program program =
+      compile(graph, tested_device(), {.threads = random.between(1, 3), .strategy = random_strategy(random)});
+  const std::vector<Mirror> remembering(memory.begin(), memory.end());
 
   Arrays keys, values;
   int64_t length = 0;
@@ -51,13 +60,18 @@ void check_decoding(Random& random, const Dims& heads, int64_t depth, const std:
                           Array(cache.length.dtype(), {}, {static_cast<double>(length)})};
     std::vector<Buffer> buffers;
     for (const Array& array : fresh) buffers.push_back(Buffer::input(random, array));
-    buffers.insert(buffers.end(), memory.begin(), memory.end());
+    std::vector<Mirror> mirrors(buffers.begin(), buffers.end());
+    mirrors.insert(mirrors.end(), remembering.begin(), remembering.end());
     std::vector<View> views;
-    for (const Buffer& buffer : buffers) views.push_back(buffer.view());
+    for (const Mirror& mirror : mirrors) views.push_back(mirror.view());
     const Buffer output(random, type, shape(count, width, group));
-    program.run(views, {output.view()});
+    const Mirror result(output);
+    program.run(views, {result.view()});
+    result.fetch();
 
-    const auto kept = [&](const Array& x) { return stored == s8 ? through_s8(cast(x, f32)) : cast(x, stored); };
+    const auto kept = [&](const Array& x) {
+      return size_of(stored) == 1 ? through_bytes(cast(x, f32), stored) : cast(x, stored);
+    };
     keys.push_back(kept(fresh[1])), values.push_back(kept(fresh[2]));
     const Array visible = Array::generate(boolean, {count, length + count}, [&](const Dims& at) {
       return (!masked || fresh[3][at] != 0) && (!causal || at[1] <= length + at[0]);
@@ -79,6 +93,28 @@ TEST(Decoding, LargeCaches) {
   for_each_seed(8, [](Random& random) {
     check_decoding(random, {1}, 16, {1, 254, 1, 1, 1, random.size(300), 1, 3, random.size(200), 1});
   });
+}
+
+TEST(Decoding, LengthsThatDoNotFit) {
+  Graph graph;
+  const Value x = graph.input("x", f32, {2, 8}), keys = graph.input("keys", f32, {5, 8}),
+              values = graph.input("values", f32, {5, 8});
+  graph.output(cached_attention(x, x, x, {keys, values, graph.input("length", s64, {})}));
+  const Program program = compile(graph, tested_device());
+  EXPECT_FALSE(program.inputs()[0].is_written);
+  EXPECT_TRUE(program.inputs()[1].is_written && program.inputs()[2].is_written);
+
+  Random random(0);
+  for (const double length : {4.0, -1.0, 0x1p40, 3.0}) {
+    const std::vector<Buffer> buffers = {Buffer::input(random, Array(f32, {2, 8}, {1})), Buffer(random, f32, {5, 8}),
+                                         Buffer(random, f32, {5, 8}), Buffer::input(random, Array(s64, {}, {length}))};
+    const std::vector<Mirror> mirrors(buffers.begin(), buffers.end());
+    const auto run = [&] { program.run({mirrors[0].view(), mirrors[1].view(), mirrors[2].view(), mirrors[3].view()}); };
+    if (length == 3)
+      EXPECT_NO_THROW(run());
+    else
+      EXPECT_THROW(run(), Error);
+  }
 }
 
 TEST(Decoding, GroupedMatmul) {

@@ -81,6 +81,7 @@ def test_misuse(normal: Normal) -> None:
         "given 3 lengths": (cache, length(0, 0, 0)),
         "so they need scales": ([array.astype(np.int8) for array in cache], length(0)),
         "its new positions are": ([normal(2, 5, 7), cache[1]], length(0)),
+        "read-only": ([frozen, cache[1]], length(0)),
         "differ in length": ([cache[0], normal(2, 4, 8)], length(0)),
     }
     for cause, arguments in cases.items():

@@ -240,10 +240,11 @@ void Arrays::add(nb::handle object) {
   if (views_.empty()) {
     views_.reserve(4);
     borrowed_.reserve(4);
+    held_.reserve(4);
   }
+  held_.push_back(nb::borrow(object));
   if (is_a(object, tensor_type)) {
     const View& view = views_.emplace_back(nb::cast<const Tensor&>(object));
-    held_.push_back(nb::borrow(object));
     lead_with(object, view.device);
     if (queue_) without_gil([&] { synchronize(view.device); });
     return;
@@ -259,7 +260,7 @@ void Arrays::add(nb::handle object) {
   if (!array.is_valid()) {
     if (!is_array(object)) throw Error(Error::Kind::invalid, "expected an array, not " + class_name(object));
     if (access_ == Access::write && borrow(object, Access::read).is_valid())
-      refuse(Error::Kind::invalid, object, "it is read-only, and an output must be writable");
+      refuse(Error::Kind::invalid, object, "it is read-only, and an output or a cache must be writable");
     refuse(Error::Kind::unsupported, object,
            "expected numbers in this machine's byte order, at strides that are whole elements");
   }
@@ -276,6 +277,16 @@ void Arrays::add(nb::handle object) {
                     Dims(array.shape_ptr(), array.shape_ptr() + rank),
                     Dims(array.stride_ptr(), array.stride_ptr() + rank), device});
   borrowed_.push_back(std::move(array));
+}
+
+void Arrays::check_written(const Program& program) const {
+  const std::vector<Port>& ports = program.inputs();
+  for (size_t i = 0; i < std::min(held_.size(), ports.size()); ++i) {
+    if (!ports[i].is_written) continue;
+    Arrays writable(Access::write);
+    writable.follow(*this);
+    writable.add(held_[i]);
+  }
 }
 
 nb::object Arrays::allocate(View& layout) const {
@@ -302,6 +313,7 @@ RunOptions run_options(const Program& program, const Arrays& inputs, bool names_
 }
 
 nb::list run(const Program& program, const Arrays& inputs, nb::handle outputs, RunOptions options) {
+  inputs.check_written(program);
   if (!outputs.is_none()) {
     nb::list given(outputs);
     Arrays targets(Access::write);

@@ -23,6 +23,8 @@ class Arrays {
   Arrays(nb::handle iterable, Access access);
 
   void add(nb::handle object);
+  /// Throws unless the arrays that the program writes into allow it.
+  void check_written(const Program& program) const;
   const std::vector<View>& views() const { return views_; }
   /// That of the leader: the first array on a GPU, or else the first.
   Device device() const { return device_; }
@@ -47,7 +49,7 @@ class Arrays {
   Device device_;
   void* queue_ = nullptr;
   std::vector<nb::ndarray<nb::ro>> borrowed_;
-  std::vector<nb::object> held_;
+  std::vector<nb::object> held_;  ///< One for each view.
   std::vector<View> views_;
 };
 

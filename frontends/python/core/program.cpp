@@ -46,9 +46,11 @@ void bind_program(nb::module_& module) {
            })
       .def("profile", [](const Program& program, nb::handle objects) {
         const Arrays inputs(objects, Arrays::Access::read);
+        inputs.check_written(program);
         std::vector<StepInfo> steps;
         RunOptions options = run_options(program, inputs, true);
         options.profile = &steps;
+        inputs.check_written(program);
         without_gil([&] { program.run_with(inputs.views(), options); });
         return describe(steps);
       });

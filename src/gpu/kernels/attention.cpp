@@ -37,7 +37,7 @@ class AttentionWriter {
     first_column_ = w_.product(index[3], wide.columns);
     const Code first_key = w_.product(index[1], w_.size(strategy_.part_keys));
     end_ = w_.index("min((Index)({} + {}), (Index){})", first_key, w_.size(strategy_.part_keys),
-                    problem_.end_of_keys(w_, first_row_, tile_.rows));
+                    problem_.end_of_keys(w_, head_, first_row_, tile_.rows));
     sums_ = w_.array("float", int64_t{wide.thread_rows} * wide.thread_columns, "0");
     for (int i = 0; i < tile_.thread_rows; ++i) {
       tops_.push_back(w_.variable("float", lowest()));
@@ -68,10 +68,14 @@ class AttentionWriter {
 
   Matrix matrix(int source, bool is_along_depth, std::function<Code(const Code&, const Code&)> offset) const {
     const Operand& operand = problem_.operands.sources[source];
-    return {operand, is_along_depth, operand.width(problem_.last, problem_.step.sources[source].shape.back()), 0,
+    return {operand,
+            is_along_depth,
+            operand.width(problem_.last, problem_.step.sources[source].shape.back()),
+            0,
             [offset = std::move(offset)](const Code& line, const Code& depth) {
               return std::pair(offset(line, depth), Code());
-            }};
+            },
+            source > 0 && problem_.nest.scaled ? std::optional(problem_.nest.format) : std::nullopt};
   }
 
   /// The thread's scores, for each of its rows.
@@ -120,7 +124,9 @@ class AttentionWriter {
     for (int j = 0; j < tile_.thread_columns; ++j)
       for (int i = 0; i < tile_.thread_rows; i += run) {
         Codes column;
-        for (int lane = 0; lane < run; ++lane) column.push_back(weights[i + lane][j]);
+        for (int lane = 0; lane < run; ++lane)
+          column.push_back(
+              problem_.scaled(w_, weights[i + lane][j], 2, head_, w_.sum("keys", scores_.column(j)), end_));
         store_local(w_, shared, w_.index("{} * {} + {}", scores_.column(j), Tile::pitch(tile_.rows), scores_.row(i)),
                     pack(w_, f32, column));
       }

@@ -20,10 +20,10 @@ AttentionProblem::AttentionProblem(const ops::Step& given)
       keys(given.sources[2].shape[last - 1]),
       depth(given.sources[0].shape[last]),
       columns(given.extents[last]) {
-  if (nest.cache_sources() > 0) unsupported("attention over a cache does not run on a GPU");
   for (int axis = 0; axis < last; ++axis) {
-    const bool shares_keys =
-        queries < 64 && operands.sources[1].strides[axis] == 0 && operands.sources[2].strides[axis] == 0;
+    const auto stays = [&](const Operand& source) { return source.strides[axis] == 0; };
+    const bool shares_keys = queries < 64 && stays(operands.sources[1]) && stays(operands.sources[2]) &&
+                             std::ranges::all_of(std::span(operands.sources).last(nest.cache_sources()), stays);
     (axis == last - 1 || shares_keys ? row_axes : head_axes).push_back(axis);
   }
   heads = element_count(permuted(step.extents, head_axes));
@@ -40,26 +40,44 @@ Code AttentionProblem::key_at(Writer& w, int source, const Code& head, const Cod
                    {{head_axes, head}, {{last - 1}, key}, {{last}, depth_index}});
 }
 
-Code AttentionProblem::end_of_keys(Writer& w, const Code& first_row, int tile_rows) const {
-  if (!nest.causal) return w.size(keys);
-  const Code seen = rows == queries ? w.sum(first_row, tile_rows) : w.size(queries);
-  return w.index("min((Index){}, (Index){})", seen, w.size(std::min(keys, queries)));
+Code AttentionProblem::past(Writer& w, const Code& head) const {
+  if (!nest.cached) return "0";
+  // A length that does not fit is reported only after the run, so it must do no harm until then.
+  const Operand& lengths = operands.sources.back();
+  const Code length = load(w, lengths, offset_of(w, step.extents, lengths, {{head_axes, head}}), 1).element(w, 0);
+  return w.index("{0} >= 0 && {0} <= {1} ? {0} : 0", length, w.size(keys - queries));
+}
+
+Code AttentionProblem::end_of_keys(Writer& w, const Code& head, const Code& first_row, int tile_rows) const {
+  if (!nest.causal && !nest.cached) return w.size(keys);
+  const Code seen = rows == queries && nest.causal ? w.sum(first_row, tile_rows) : w.size(queries);
+  return w.sum(past(w, head), w.index("min((Index){}, (Index){})", seen, w.size(std::min(keys, queries))));
+}
+
+Code AttentionProblem::scaled(Writer& w, const Code& x, int source, const Code& head, const Code& key,
+                              const Code& end) const {
+  if (!nest.scaled) return x;
+  const int scales = static_cast<int>(operands.sources.size()) - nest.cache_sources() + source - 1;
+  const Code offset = key_at(w, scales, head, w.index("min((Index){}, {} - 1)", key, end), "0");
+  return w.let("float", "{} * {}", x, load(w, operands.sources[scales], offset, 1).element(w, 0));
 }
 
 Code AttentionProblem::score(Writer& w, const Code& product, const Code& head, const Code& row, const Code& key,
                              const Code& end) const {
   std::vector<Operand> inputs = {{}};
-  inputs.insert(inputs.end(), operands.sources.begin() + 3, operands.sources.end());
+  inputs.insert(inputs.end(), operands.sources.begin() + 3, operands.sources.end() - nest.cache_sources());
   Printer printer(w, nest.score, replaced(step.extents, 1U << last, keys), inputs);
   const Place place = inputs.size() == 1 ? Place()
                                          : Place{{head_axes, head},
                                                  {row_axes, w.or_zero(row, rows)},
                                                  {{last}, end.empty() ? key : w.or_zero(key, keys)}};
-  Code value = printer.value(nest.score.results[0], place, printer.with_sum(w.variable("float", product)));
+  Code value = printer.value(nest.score.results[0], place,
+                             printer.with_sum(scaled(w, w.variable("float", product), 1, head, key, end)));
   if (end.empty()) return value;
   Code is_seen = w.is_below(key, end);
   if (nest.causal)
-    is_seen = w.both(is_seen, w.let("bool", "{} <= {}", key, rows == queries ? row : w.divide(row, queries).second));
+    is_seen = w.both(is_seen, w.let("bool", "{} <= {}", key,
+                                    w.sum(past(w, head), rows == queries ? row : w.divide(row, queries).second)));
   return w.let("float", "{} ? {} : {}", is_seen, value, Reduction{expr::Reducer::max, f32}.identity());
 }
 

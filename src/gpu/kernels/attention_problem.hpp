@@ -16,10 +16,13 @@ class AttentionProblem {
   Code key_at(Writer& writer, int source, const Code& head, const Code& key, const Code& depth_index) const;
 
   /// The end of the keys that a tile of rows sees.
-  Code end_of_keys(Writer& writer, const Code& first_row, int tile_rows) const;
+  Code end_of_keys(Writer& writer, const Code& head, const Code& first_row, int tile_rows) const;
   /// From q . k. With an `end`, it is minus infinity for the keys from there on and those that causality hides.
   Code score(Writer& writer, const Code& product, const Code& head, const Code& row, const Code& key,
              const Code& end) const;
+
+  /// Of a scaled cache, x times the scale of a key (source 1) or a value (2). Keys from `end` on take the last one's.
+  Code scaled(Writer& writer, const Code& x, int source, const Code& head, const Code& key, const Code& end) const;
 
   /// A thread's share of one row, before it is divided by the sum of its weights.
   struct Row {
@@ -40,6 +43,8 @@ class AttentionProblem {
   int64_t heads, rows, queries, keys, depth, columns;
 
  private:
+  /// How many positions a cache held before these queries.
+  Code past(Writer& writer, const Code& head) const;
   Dims order() const { return joined(joined(head_axes, row_axes), {last}); }
 };
 

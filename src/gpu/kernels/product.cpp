@@ -1,6 +1,19 @@
 #include "gpu/kernels/product.hpp"
 
+#include "expr/codes.hpp"
+#include "gpu/source/printer.hpp"
+
 namespace kiln::gpu {
+namespace {
+
+Code decoded(Writer& writer, const Code& byte, DType format) {
+  expr::Formula formula;
+  const int result = convert(decode(formula.load(0, s8), format), f32).id;
+  Printer printer(writer, formula, {}, {});
+  return printer.value(result, {}, printer.with_sum(byte));
+}
+
+}  // namespace
 
 TileProduct::TileProduct(Writer& writer, const Tile& tile, DType type, bool rows_together)
     : w_(writer), tile_(tile), type_(type) {
@@ -46,7 +59,7 @@ void TileProduct::deposit(const Matrix& matrix, int lines, const std::vector<Fet
     const Writer::Scope inside = w_.when(is_wanted);
     Codes values;
     for (int i = 0; i < packet.count; ++i) {
-      const Code element = packet.element(w_, i);
+      const Code element = matrix.format ? decoded(w_, packet.element(w_, i), *matrix.format) : packet.element(w_, i);
       values.push_back(matrix.zero_point ? w_.let("int", "{} ? {} - ({}) : 0", exists, element, matrix.zero_point)
                                          : element);
     }

@@ -13,6 +13,7 @@ struct Matrix {
   int zero_point = 0;
   /// An element's offset, and the condition on which it exists. A line past the end gives any that exists.
   std::function<std::pair<Code, Code>(const Code& line, const Code& depth)> find;
+  std::optional<DType> format = {};  ///< If its bytes are to be decoded into floats.
 };
 
 struct Tile {

@@ -5,6 +5,16 @@
 #include "gpu/source/printer.hpp"
 
 namespace kiln::gpu {
+namespace {
+
+/// Leaves a number that is out of range, and so not 0, where the runner looks for it.
+void report_fault(Writer& w, const ops::Step& step, const Code& number) {
+  const Code fault = w.pointer(fault_operand(step));
+  w.line("if (!{}) TRAP();", fault);
+  w.line("*(GLOBAL long*){} = {};", fault, number);
+}
+
+}  // namespace
 
 // Each thread of a row's team sums its own stretch, and goes over it again once it knows what lies before.
 Launch write_scan(const Driver& driver, const ops::Step& step) {
@@ -46,12 +56,34 @@ Launch write_index_check(const Driver& driver, const ops::Step& step) {
   const Operand indices = Operands(step).sources[0];
   const int64_t count = element_count(step.extents);
   Writer w(driver, step, "check", std::min(driver.capabilities.max_threads, 256));
-  const Code number = w.index("BLOCK * {} + THREAD", w.threads), fault = w.pointer(fault_operand(step));
+  const Code number = w.index("BLOCK * {} + THREAD", w.threads);
   w.line("if ({} >= {}) return;", number, w.size(count));
   const Code index = load(w, indices, w.offset(number, step.extents, indices.strides), 1).element(w, 0);
   w.line("if ({0} >= -{1} && {0} < {1}) return;", index, w.wide_size(step.as<ops::IndexCheck>()->size));
-  w.line("if (!{}) TRAP();", fault);
-  w.line("*(GLOBAL long*){} = {};", fault, index);
+  report_fault(w, step, index);
+  return w.finish(ceil_div(count, w.threads));
+}
+
+Launch write_append(const Driver& driver, const ops::Step& step) {
+  const Operands operands(step);
+  const Operand &source = operands.sources[0], &lengths = operands.sources[1], &cache = operands.outputs[0];
+  const int positions = step.extents.size() - 2;
+  const int64_t count = element_count(step.extents), capacity = step.as<ops::Append>()->capacity;
+  ops::Step whole = step;  // Indices have to reach all of the cache.
+  whole.extents[positions] = capacity;
+  Writer w(driver, whole, "append", std::min(driver.capabilities.max_threads, 256));
+  const Code number = w.index("BLOCK * {} + THREAD", w.threads);
+  const auto offset = [&](const Operand& operand) { return w.offset(number, step.extents, operand.strides); };
+  w.line("if ({} >= {}) return;", number, w.size(count));
+  const Code length = load(w, lengths, offset(lengths), 1).element(w, 0);
+  {
+    const Writer::Scope misfit =
+        w.block("if ({0} < 0 || {0} > {1})", length, w.wide_size(capacity - step.extents[positions]));
+    report_fault(w, step, length);
+    w.line("return;");
+  }
+  const Code place = w.index("{} + {} * {}", offset(cache), length, w.size(step.outputs[0].strides[positions]));
+  store(w, cache, place, Codes{load(w, source, offset(source), 1).element(w, 0)});
   return w.finish(ceil_div(count, w.threads));
 }
 
