@@ -44,8 +44,21 @@ void legalize_convolution(ops::Schedule& schedule, Step& step) {
     relay(schedule, weights, weights_strides(step, weights));
 }
 
+/// Rows of one element make a map, whose threads must not combine their values.
+void drop_reductions(Step& step) {
+  expr::Formula formula;
+  const auto alone = [&](int, const expr::Node& node) {
+    if (node.op != expr::Op::reduce) return formula.add(node);
+    const expr::Expr x = formula.at(node.args[0]);
+    return static_cast<expr::Reducer>(node.bits) == expr::Reducer::spread ? x - x : x;
+  };
+  for (const expr::Expr result : formula.import(step.formula, alone)) formula.results.push_back(result.id);
+  step.formula = std::move(formula);
+}
+
 void add_loops(const Capabilities& device, ops::Schedule& schedule, Step step) {
   simplify_axes(step);
+  if (!step.reduced() && step.formula.has(expr::Op::reduce)) drop_reductions(step);
   if (const std::optional<graph::Split> split = choose_split(device, step))
     return graph::split_reduction(schedule, step, *split,
                                   [&](Step part) { add_loops(device, schedule, std::move(part)); });

@@ -214,5 +214,13 @@ TEST(Normalize, Lrn) {
   });
 }
 
+TEST(Reduce, RowsOfOneElement) {
+  for_each_seed(1, [](Random& random) {
+    const Array x = Array::generate(f32, {300, 1}, [](const Dims& at) { return static_cast<double>(at[0]); });
+    check(random, {x},
+          [](const auto& x) { return reduce_sum(x[0], {1}, true) + reduce_variance(x[0], {1}, true) + softmax(x[0]); });
+  });
+}
+
 }  // namespace
 }  // namespace kiln::test
