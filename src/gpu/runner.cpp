@@ -1,6 +1,7 @@
 #include "gpu/runner.hpp"
 
 #include "base/errors.hpp"
+#include "ops/cache.hpp"
 
 namespace kiln::gpu {
 namespace {
@@ -72,8 +73,7 @@ void Runner::report_faults(const graph::Plan& plan, const Workspace& workspace, 
     driver_.write({workspace.faults.get()}, std::vector<int64_t>(checks.size()).data(), bytes, queue);
     const ops::Step& step = plan.steps()[checks[i]];
     plan.blamed(checks[i], [&] {
-      if (const auto* append = step.as<ops::Append>())
-        return append->check(indices[i], step.extents[step.extents.size() - 2]);
+      if (step.as<ops::Append>()) return ops::check_length(step, indices[i]);
       step.as<ops::IndexCheck>()->check(indices[i]);
     });
   }
@@ -90,7 +90,7 @@ void Runner::run(const std::shared_ptr<const graph::Plan>& plan, Views inputs, V
   for (size_t step = 0; step < steps.size(); ++step) {
     routines.push_back(&routine_of(*plan, step));
     address_count += fault_operand(steps[step]) + 1;
-    if (steps[step].checks() && !capture) checks.push_back(step);
+    if (ops::checks_elements(steps[step]) && !capture) checks.push_back(step);
   }
   load_kernels(routines);
 
@@ -112,7 +112,7 @@ void Runner::run(const std::shared_ptr<const graph::Plan>& plan, Views inputs, V
     plan->for_each_address(step, inputs, outputs, memory, [&](Address address) { addresses.push_back(address); });
     addresses.push_back({memory, plan->scratch_offset()});
     // In a caller's graph nobody would read a fault, so a check gets no place for one, and traps.
-    const bool reports = steps[step].checks() && !capture;
+    const bool reports = ops::checks_elements(steps[step]) && !capture;
     addresses.push_back(reports ? Address{faults, fault_bytes * next_fault++} : Address{});
     for (const Launch& launch : routines[step]->launches)
       commands.push_back({&launch, std::span(addresses).subspan(first)});

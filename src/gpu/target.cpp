@@ -10,6 +10,7 @@
 #include "gpu/kernels/window.hpp"
 #include "gpu/legalize.hpp"
 #include "gpu/tuner.hpp"
+#include "ops/cache.hpp"
 
 namespace kiln::gpu {
 namespace {
@@ -93,7 +94,7 @@ class GpuTarget final : public graph::Target {
     if (is_window(step)) return window_candidates(driver_, step);
     if (step.as<ops::Matmul>() || step.as<ops::Convolution>()) return contraction_candidates(driver_, step);
     if (step.as<ops::Attention>()) return attention_candidates(driver_, step);
-    if (!step.as<ops::Scan>() && !step.checks()) unsupported("a step does not run on a GPU");
+    if (!step.as<ops::Scan>() && !ops::checks_elements(step)) unsupported("a step does not run on a GPU");
     const auto write = step.as<ops::Scan>() ? write_scan : step.as<ops::Append>() ? write_append : write_index_check;
     return {{"plain", 1, [&, write](Routine& routine) { routine.launches.push_back(write(driver_, step)); }}};
   }

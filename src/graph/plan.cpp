@@ -8,6 +8,7 @@
 #include "base/team.hpp"
 #include "graph/arena.hpp"
 #include "graph/describe.hpp"
+#include "ops/cache.hpp"
 
 namespace kiln::graph {
 
@@ -68,7 +69,7 @@ void Plan::run_step(size_t index, Views inputs, Views outputs, std::byte* worksp
   const auto work = [&] {
     static_cast<const CpuRoutine&>(routine(index)).run(operands, {executor, threads_, workspace + arena_bytes_});
   };
-  if (network_ && steps_[index].checks())
+  if (network_ && ops::checks_elements(steps_[index]))
     blamed(index, work);
   else
     work();

@@ -65,6 +65,12 @@ void require_cache(const Value& cache, const Value& scales, const Value& fresh, 
 
 }  // namespace
 
+void check_length(const Step& step, int64_t length) {
+  const int64_t capacity = step.as<Append>()->capacity, positions = step.extents[step.extents.size() - 2];
+  require(length >= 0 && length <= capacity - positions,
+          "{} new positions do not fit a cache of length {} and capacity {}", positions, length, capacity);
+}
+
 std::vector<bool> written_nodes(const Network& network) {
   std::vector<bool> written(network.nodes.size());
   for (size_t id = written.size(); id-- > 0;)

@@ -5,6 +5,7 @@
 
 #include "base/float_mode.hpp"
 #include "expr/scalar.hpp"
+#include "ops/cache.hpp"
 
 namespace kiln::ops {
 namespace {
@@ -165,7 +166,7 @@ void append(const Step& step, const std::byte* source, const std::byte* lengths,
   do {
     const int64_t start =
         expr::integer_of(length.dtype, expr::load_element(length.dtype, element_at(lengths, length, index)));
-    step.as<Append>()->check(start, step.extents[last - 1]);
+    check_length(step, start);
     std::memmove(element_at(target, to, index, start * to.strides[last - 1]), element_at(source, from, index), bytes);
   } while (next_index(index, pieces));
 }

@@ -21,11 +21,6 @@ const Access& main_operand(const Step& step) {
 
 }  // namespace
 
-void Append::check(int64_t length, int64_t positions) const {
-  require(length >= 0 && length <= capacity - positions,
-          "{} new positions do not fit a cache of length {} and capacity {}", positions, length, capacity);
-}
-
 void IndexCheck::check(int64_t index) const {
   require(index >= -size && index < size, "index {} is out of range for an axis of size {}", index, size);
 }

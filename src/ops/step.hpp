@@ -121,7 +121,6 @@ struct Attention {
 /// source 1, an integer [batch..., 1, 1]. Throws unless all of them then lie from 0 up to the capacity.
 struct Append {
   int64_t capacity = 0;
-  void check(int64_t length, int64_t positions) const;
   friend bool operator==(const Append&, const Append&) = default;
 };
 
@@ -165,8 +164,6 @@ struct Step {
   const Geometry* geometry() const { return const_cast<Step*>(this)->geometry(); }
   /// The type in which a nest with sources sums, and so that of its epilogue's operand 0: f32, f64 or s32.
   DType sum_type() const { return as<Matmul>() && as<Matmul>()->coding ? f32 : expr::compute_type(sources[0].dtype); }
-  /// Whether it throws on some elements of its sources.
-  bool checks() const { return as<IndexCheck>() || as<Append>(); }
   AxisSet reduced() const { return as<Loops>() ? as<Loops>()->reduced : 0; }
 
   /// Visits the sources, the inputs and the outputs, in the order in which routines get their addresses.
