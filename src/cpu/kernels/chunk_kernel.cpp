@@ -103,11 +103,14 @@ class ChunkTile {
         totals_(builder.local_memory(rows * vectors * machine().vector_bytes)) {}
 
   std::vector<Reg> run(Reg a, Reg b, Reg chunks) {
-    for (int cell = 0; cell < rows_ * vectors_; ++cell)
-      b_.store(f32, total(cell), b_.constant(f32, 0), machine().lanes());
+    for (int cell = 0; cell < rows_ * vectors_; ++cell) {
+      // A tiny tile would wait for each total to come back from memory.
+      if (rows_ * vectors_ <= 2) held_totals_.push_back(b_.variable(b_.constant(f32, 0)));
+      set_total(cell, b_.constant(f32, 0));
+    }
     a_ = b_.variable(a), panels_ = b_.variable(b);
     // Fetching runs some chunks ahead, and from the end of these panels on into the next tile's.
-    const int64_t lead = ceil_div(prefetch_bytes, layout_.b_depth_stride);
+    const int64_t lead = ceil_div(std::max(least_lead_bytes, bytes_in_flight / vectors_), layout_.b_depth_stride);
     ahead_ = b_.variable(b_.offset(b, lead * layout_.b_depth_stride));
     const Reg is_past = b_.variable(b_.scalar_op(Op::sub, b_.scalar(lead + 1), chunks));
     b_.loop(chunks, [&] {
@@ -125,16 +128,23 @@ class ChunkTile {
       b_.advance(is_past, 1);
     });
     std::vector<Reg> sums;
-    for (int cell = 0; cell < rows_ * vectors_; ++cell) sums.push_back(b_.load(f32, total(cell), machine().lanes()));
+    for (int cell = 0; cell < rows_ * vectors_; ++cell) sums.push_back(total(cell));
     return sums;
   }
 
  private:
   /// Half of them go into each 16-bit sum, and 16 * 15 * 128 fits that.
   static constexpr int most_short_terms = 32;
-  static constexpr int64_t prefetch_bytes = 1280;
+  static constexpr int64_t least_lead_bytes = 1280, bytes_in_flight = 6144;
 
-  Address total(int cell) const { return {totals_, int64_t{cell} * machine().vector_bytes}; }
+  Address total_at(int cell) const { return {totals_, int64_t{cell} * machine().vector_bytes}; }
+  Reg total(int cell) const {
+    return held_totals_.empty() ? b_.load(f32, total_at(cell), machine().lanes()) : held_totals_[cell];
+  }
+  void set_total(int cell, Reg value) const {
+    held_totals_.empty() ? b_.store(f32, total_at(cell), value, machine().lanes())
+                         : b_.assign(held_totals_[cell], value);
+  }
   Address row_word(Reg a, int row, int64_t word) const {
     return {a, layout_.a_bytes(row * layout_.a_row_stride + word)};
   }
@@ -211,8 +221,7 @@ class ChunkTile {
         sum = b_.op(Op::convert, f32, sum);
         sum = b_.op(Op::mul, f32, zero ? b_.op(Op::fma, f32, zero, trailer(1), sum) : sum, trailer(0));
       }
-      const Reg earlier = b_.load(f32, total(cell), machine().lanes());
-      b_.store(f32, total(cell), b_.op(Op::fma, f32, sum, scales, earlier), machine().lanes());
+      set_total(cell, b_.op(Op::fma, f32, sum, scales, total(cell)));
     }
   }
 
@@ -222,6 +231,7 @@ class ChunkTile {
   const int rows_, vectors_;
   const bool has_short_sums_;
   const Reg totals_;
+  std::vector<Reg> held_totals_;
   Reg a_, panels_, ahead_;
 };
 

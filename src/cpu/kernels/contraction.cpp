@@ -174,11 +174,13 @@ class Contraction final : public TaskRoutine {
 
     repeats_ = problem_.layout.taps == Taps::none && problem_.groups == 1 && outer_count_ > 1 && depth_blocks_ == 1 &&
                !widens_strips_ && (problem_.rows + problem_.columns) * terms * step_bytes() <= cpu.l1_bytes / 2;
+    // One row of bytes leaves the loads so free that the hardware keeps ahead of them by itself.
+    const bool fetches_b =
+        tiling_.row_tiles() > 1 || (b_bytes > cpu.l3_bytes / 8 && (problem_.rows > 1 || arithmetic().word_terms() < 4));
     order_ = repeats_ || widens_strips_ || arithmetic().chunk    ? Product::Order::columns_first
              : b_bytes <= cpu.l1_bytes / 2 && depth_blocks_ == 1 ? Product::Order::rows_first
-             : problem_.layout.b_padded && (tiling_.row_tiles() > 1 || b_bytes > cpu.l3_bytes / 8)
-                 ? Product::Order::streaming
-                 : Product::Order::columns_first;
+             : problem_.layout.b_padded && fetches_b             ? Product::Order::streaming
+                                                                 : Product::Order::columns_first;
 
     // A block of A stays in the second cache while the strips of B go by.
     const int64_t row_bytes =

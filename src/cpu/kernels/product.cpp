@@ -50,8 +50,11 @@ double Tiling::cycles() const {
 
 Tiling Tiling::choose(int64_t rows, int64_t columns, bool lists, int64_t threads, const Arithmetic& arithmetic) {
   constexpr int most_listed_rows = 8;
-  // Each vector of floats is a stream from memory, and more than four lines at a time only get in each other's way.
-  const int most_vectors = arithmetic.b == f32 ? std::min(8, 256 / machine().vector_bytes) : 8;
+  // Each vector is a stream from memory, and more than four lines at a time only get in each other's way. Decoding
+  // to floats needs more to hide its latency. One row of bytes needs none, since its chunks overlap.
+  const int most_vectors = !arithmetic.chunk                 ? std::min(8, 256 / machine().vector_bytes)
+                           : arithmetic.a == s8 && rows == 1 ? static_cast<int>(cache_line / machine().vector_bytes)
+                                                             : 8;
   const int registers = machine().vector_registers;
   Tiling best;
   double least = INFINITY;
