@@ -189,7 +189,8 @@ class Run:
                     results.append(precision.contest(work, self.libraries, limits, options.rounds))
         section = "precision" if seed is None else "precision holdout"
         self.show(section, report.precision_table(results, plans=True), results=results)
-        self.sections[section] = report.precision_table(results, plans=False).markdown()
+        preface = self.results.description if seed is None else f"Seed {seed}."
+        self.sections[section] = f"{preface}\n\n{report.precision_table(results, plans=False).markdown()}"
 
     def quantized(self) -> None:
         options, agreements, speeds = self.options, self.results.agreements, self.results.quantized_models

@@ -35,7 +35,7 @@ Origin origin_of(const Value& value, int depth = 0) {
   const ops::Node node = value.network()->at(value.node());  // A copy, since nodes are added.
   std::vector<Value> inputs;
   for (int input : node.inputs) inputs.emplace_back(value.network(), input);
-  const Origin itself{{}, value};
+  Origin itself{{}, value};
   if (!node.op || expr::compute_type(value.dtype()) != f32) return itself;
   if (const auto* op = node.as<ops::Dequantize>())
     return {{inputs[1], inputs.size() > 2 ? inputs[2] : Value(), op->axis, op->group}, inputs[0]};

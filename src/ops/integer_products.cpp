@@ -35,14 +35,15 @@ Value integer_conv(const Conv& like, const Value& x, Value weights, const Value&
   require(!zero || !is_static(zero.shape()) || element_count(zero.shape()) == 1, "x has {} zero points, expected one",
           zero ? zero.shape() : Dims());
   centre(weights, weights_zero);
-  const auto [lowest, highest] = expr::limits_of(x.dtype());
+  const expr::Limits limits = expr::limits_of(x.dtype());
   const double known = zero ? uniform_number(zero).value_or(NAN) : 0;
   const auto sums = [&](const Value& by) {
-    if (known >= lowest && known <= highest) return add_node(like.mixed(s32, static_cast<int>(known)), {x, by});
+    if (known >= limits.lowest && known <= limits.highest)
+      return add_node(like.mixed(s32, static_cast<int>(known)), {x, by});
     const Value ones = expand(x.graph().scalar(1, u8), shape_of(slice(x, {0}, {0}, {1})));
     return add_node(like.mixed(s32), {x, by}) - add_node(like.mixed(s32), {ones, by}) * reshape(zero, Dims());
   };
-  const Value result = sums(weights);
+  Value result = sums(weights);
   if (!weights_zero) return result;
 
   const int64_t outputs = weights.shape()[0], groups = like.groups();
