@@ -118,7 +118,9 @@ TensorType Conv::infer(Arguments arguments) const {
                  place(window_, kernel_of(weights.shape), x.shape, false, is_phase_).outputs)};
 }
 
-std::optional<Step> Conv::weights_use(Arguments) const { return Step{Convolution{.groups = groups_}}; }
+std::optional<Step> Conv::weights_use(Arguments) const {
+  return Step{Convolution{{.strides = window_.strides}, groups_}};
+}
 
 Field Conv::lower(const Lowering& lowering) const {
   Schedule& schedule = lowering.schedule;

@@ -50,6 +50,14 @@ struct Workload {
           gelu(matmul(rows, constant({192, 100}))), matmul(reshape(image, {-1, 38400}), constant({38400, 5})),
           attention(rows, rows, rows), transpose(exp(rows)), cumsum(rows, 1)})
       graph.output(output);
+    const auto rounded = [](const Value& x, DType type, int axis) {
+      const Quantization fit = fit_quantization(x, type, {axis}, 32);
+      return dequantize(quantize(x, type, fit), fit);
+    };
+    const Value weights = constant({192, 100}), codes = rounded(weights, s4, 0);
+    for (const Value& output : {matmul(rows, codes), matmul(rounded(rows, s8, -1), codes),
+                                cast(matmul(cast(rows, bf16), cast(weights, bf16)), f32)})
+      graph.output(output);
     program = compile(graph);
     input = Tensor::copy_of(Buffer::input(random, random.array(f32, {3, 48, 40, 40})).view());
   }

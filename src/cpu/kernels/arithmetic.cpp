@@ -32,7 +32,10 @@ Arithmetic Arithmetic::for_packed(const ops::Step& step) {
   if (a == bf16 && b == bf16 && machine().dots.matrices) return {bf16, bf16};
   // Winograd's transform saves more than 16 bits do.
   const Dims& shape = step.sources[1].shape;
-  if (b != f64 && step.as<ops::Convolution>() && subrange(shape, 2, shape.size()) == Dims{3, 3}) return {};
+  if (const auto* conv = step.as<ops::Convolution>(); conv && b != f64 && conv->groups == 1 &&
+                                                      conv->geometry.strides == Dims{1, 1} &&
+                                                      subrange(shape, 2, shape.size()) == Dims{3, 3})
+    return {};
   return {a == bf16 && b == bf16 && machine().dots.bf16 ? bf16 : expr::compute_type(b), b};
 }
 
