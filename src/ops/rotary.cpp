@@ -49,7 +49,7 @@ class RotaryEmbedding final : public Operator {
     };
     FieldBuilder builder(domain);
     const auto table = [&](int input) {
-      Source source = schedule.source(lowering.field(input), dtype);
+      Source source = schedule.source(lowering.field(input));
       source.strides = broadcast_strides(source.shape, source.strides, without(domain, 1U << last));
       source.strides.insert(last, 0);
       return builder.load(source);

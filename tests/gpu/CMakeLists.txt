@@ -20,7 +20,7 @@ add_device_tests(ops_cuda 8 * KILN_TEST_DEVICE=cuda)
 add_device_tests(ops_opencl_gpu 8 * KILN_TEST_DEVICE=opencl KILN_TEST_NEEDS_GPU=1)
 
 # An OpenCL driver for CPUs takes most of a second to compile each kernel, so it gets a few cases of each nest.
-set(each_nest Levels.*)
+set(each_nest Levels.* Decoding.CacheGrowsInPlace Decoding.LengthsThatDoNotFit Reduce.RowsOfOneElement)
 list(JOIN each_nest : each_nest)
 add_device_tests(ops_opencl 4 ${each_nest} KILN_TEST_DEVICE=opencl KILN_TEST_EFFORT=0.02)
 

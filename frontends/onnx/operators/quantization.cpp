@@ -142,7 +142,7 @@ Results convert_matmul_n_bits(const Node& node) {
     codes = cast(cast(codes, s16) - (1 << (bits - 1)), bits == 8 ? s8 : s4);
   }
   Value x = node[0];
-  if (node.integer("accuracy_level", 0) == 4 && x.shape().size() > 0 && x.shape().back() != dynamic)
+  if (node.integer("accuracy_level", 0) == 4 && x.rank() > 0 && x.shape().back() != dynamic)
     x = node.remembered(x, group, [&] {
       const Quantization fit = fit_quantization(x, s8, {-1}, group);
       return dequantize(quantize(x, s8, fit), fit);
