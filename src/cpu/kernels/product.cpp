@@ -25,13 +25,15 @@ double tile_cycles(int64_t rows, int64_t vectors, const Arithmetic& arithmetic) 
 
 /// The shorter side of a tile waits in registers while the other goes by.
 int operand_registers(int rows, int vectors, const Arithmetic& arithmetic) {
-  // Codes wait packed too, beside their masks.
-  if (arithmetic.chunk) return vectors + std::min(rows, vectors) + (arithmetic.a == f32 && rows < vectors ? 5 : 3);
+  // Where products take a factor from any lane, each row's next words wait too.
+  const int for_lanes = machine().multiplies_by_lane ? rows : 0;
+  // Codes wait packed too, beside their masks. As floats, they may be taken from two sets of lanes by turns.
+  if (arithmetic.chunk)
+    return vectors + std::min(rows, vectors) + (arithmetic.a == f32 && rows < vectors ? 5 : 3) +
+           for_lanes * (arithmetic.a == f32 ? 2 : 1);
   const int spare = arithmetic.a == s16 ? machine().dots.spare_for_s16 : arithmetic.a == s32;
   const int for_a = rows < vectors ? rows : 1, for_b = rows < vectors ? 1 : vectors;
-  if (!machine().multiplies_by_lane) return for_a + for_b + spare;
-  // Each row's next words wait too. A product of one instruction takes them from there.
-  return rows + for_b + (spare ? for_a + spare : 0);
+  return for_lanes + (for_lanes && !spare ? 0 : for_a) + for_b + spare;
 }
 
 }  // namespace
