@@ -20,14 +20,14 @@ add_device_tests(ops_cuda 8 * KILN_TEST_DEVICE=cuda)
 add_device_tests(ops_opencl_gpu 8 * KILN_TEST_DEVICE=opencl KILN_TEST_NEEDS_GPU=1)
 
 # An OpenCL driver for CPUs takes most of a second to compile each kernel, so it gets a few cases of each nest.
-set(each_nest Levels.* Decoding.CacheGrowsInPlace Decoding.LengthsThatDoNotFit Reduce.RowsOfOneElement)
-list(JOIN each_nest : each_nest)
-add_device_tests(ops_opencl 4 ${each_nest} KILN_TEST_DEVICE=opencl KILN_TEST_EFFORT=0.02)
+# PoCL would compile it again for each size of block.
+set(quick KILN_TEST_DEVICE=opencl KILN_TEST_EFFORT=0.02 POCL_WORK_GROUP_SPECIALIZATION=0)
+add_device_tests(ops_opencl 4 -*Large*:*EachFunction*:Elementwise.Casts*:SixteenBits.Every*:Levels.* ${quick})
 
 # `./dev test` installs a newer PoCL here, which has sub-groups.
 set(newer_pocl OCL_ICD_VENDORS=${PROJECT_SOURCE_DIR}/.cache/pocl/etc/OpenCL/vendors)
 add_device_tests(ops_sub_groups 1 Reduce.SumAndMean:Normalize.Softmax:Normalize.LayerAndRmsNorm ${newer_pocl}
-                 KILN_TEST_DEVICE=opencl KILN_TEST_EFFORT=0.02 "KILN_TEST_STRATEGY=threads=1x64")
+                 ${quick} "KILN_TEST_STRATEGY=threads=1x64")
 add_test(NAME sub_groups COMMAND gpu_tests --gtest_filter=OpenCl.SubGroups*)
 set_tests_properties(sub_groups PROPERTIES ENVIRONMENT "${newer_pocl};KILN_TEST_SUB_GROUPS=1" LABELS gpu
                                            SKIP_REGULAR_EXPRESSION "\\[  SKIPPED \\]")

@@ -1,4 +1,5 @@
 // Working in the caller's own OpenCL context.
+#include <future>
 #include <kiln/advanced.hpp>
 #include <thread>
 
@@ -65,20 +66,20 @@ TEST_F(CallersContext, TensorsLieAtOffsetsInOneBuffer) {
 
 TEST_F(CallersContext, ARunFollowsItsQueueAndDoesNotWait) {
   const Program program = compile(small_network(), device);
-  const Tensor x = random_tensor({9, 24}), input = buffer(x.size()), held_back = buffer(x.size()),
-               free = buffer(x.size());
-  program.run({rows_in(input, 9)}, {rows_in(free, 9)}, {.queue = queue});
+  const Tensor x = random_tensor({9, 24}), input = buffer(x.size()), output = buffer(x.size());
+  const auto run = [&] { program.run({rows_in(input, 9)}, {rows_in(output, 9)}, {.queue = queue}); };
+  run();
   synchronize(device, queue);
 
-  // The queue stands still until the gate opens, so a run that waited would never return.
-  const auto create_gate = api().library.find<decltype(clCreateUserEvent)>("clCreateUserEvent");
-  const auto open_gate = api().library.find<decltype(clSetUserEventStatus)>("clSetUserEventStatus");
-  cl_event gate = create_gate(context, nullptr);
+  // The queue stands still until the gate opens, so a run that waited would not return before that.
+  cl_event gate = api().library.find<decltype(clCreateUserEvent)>("clCreateUserEvent")(context, nullptr);
   api().write(queue, static_cast<cl_mem>(input.data()), CL_FALSE, 0, 4 * x.size(), x.data(), 1, &gate, nullptr);
-  for (int run = 0; run < 2; ++run) program.run({rows_in(input, 9)}, {rows_in(held_back, 9)}, {.queue = queue});
-  open_gate(gate, CL_COMPLETE);
+  const std::future<void> queued = std::async(std::launch::async, [&] { run(), run(); });
+  EXPECT_EQ(queued.wait_for(std::chrono::seconds(60)), std::future_status::ready);
+  api().library.find<decltype(clSetUserEventStatus)>("clSetUserEventStatus")(gate, CL_COMPLETE);
+  queued.wait();
   synchronize(device, queue);
-  expect_near(rows_in(held_back, 9), compile(small_network()).run({x})[0]);
+  expect_near(rows_in(output, 9), compile(small_network()).run({x})[0]);
 }
 
 TEST_F(CallersContext, ThreadsRunOnTwoQueuesAtOnce) {

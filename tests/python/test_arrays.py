@@ -1,6 +1,7 @@
 """Arrays on their way in and out."""
 
 import array
+import enum
 import gc
 import pickle
 import sys
@@ -66,6 +67,9 @@ def test_other_libraries_get_their_own_kind():
 
         def __dlpack__(self, **options):
             return self.elements.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return enum.IntEnum("DeviceType", ["cpu"]).cpu, 0
 
         def __array_namespace__(self):
             return Foreign

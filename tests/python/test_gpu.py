@@ -107,3 +107,14 @@ def test_a_missing_device_says_why(normal):
         kiln.to_device(normal(2), "cuda:77")
     assert caught.value.kind == "unsupported"
     assert kiln.devices()[0] == "cpu"
+
+
+def test_a_cache_on_the_host_is_copied_back(device, normal):
+    q, k, v = normal(1, 2, 3, 8), normal(1, 2, 3, 8), normal(1, 2, 3, 8)
+    caches = [[np.zeros((1, 2, 6, 8), np.float32) for _ in range(2)] for _ in range(2)]
+    expected = kiln.cached_attention(q, k, v, caches[0], np.int64([1]))
+    assert_allclose(
+        kiln.jit(kiln.cached_attention, device=device)(q, k, v, caches[1], np.int64([1])), expected, atol=1e-5
+    )
+    assert caches[1][0].any()
+    assert_array_equal(caches[1], caches[0])

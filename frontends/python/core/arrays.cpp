@@ -230,7 +230,7 @@ void Arrays::lead_with(nb::handle object, Device device) {
 nb::object Arrays::cuda_capsule(nb::handle object) {
   if (!nb::hasattr(object, "__dlpack_device__")) return nb::borrow(object);
   const nb::object place = object.attr("__dlpack_device__")();
-  if (!is_cuda(static_cast<int>(nb::int_(place[0])))) return nb::borrow(object);
+  if (!is_cuda(nb::cast<int>(place[0]))) return nb::borrow(object);
   lead_with(object, Device::cuda(nb::cast<int>(place[1])));
   // DLPack calls the null stream 1.
   return object.attr("__dlpack__")(nb::arg("stream") = std::max<uintptr_t>(reinterpret_cast<uintptr_t>(queue_), 1));

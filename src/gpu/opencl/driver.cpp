@@ -41,6 +41,9 @@ class OpenClDriver final : public Driver {
   }
 
   std::shared_ptr<void> allocate(int64_t bytes, bool) const override {
+    // Some drivers would promise it, and fail at its first use.
+    if (bytes > capabilities.memory_bytes)
+      fail(Error::Kind::out_of_memory, "out of memory: {} bytes are more than '{}' has", bytes, device.name());
     // Whole texels, so that an image of the buffer reaches its last element.
     cl_mem buffer = api().buffer.make(context_, CL_MEM_READ_WRITE, round_up(bytes + (bytes == 0), 16), nullptr);
     return {buffer, [this](cl_mem dropped) {
