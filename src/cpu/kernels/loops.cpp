@@ -88,9 +88,10 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
                                                                 : 4;
   // Light work on longer rows is bound by memory, which is quicker one row at a time.
   const bool is_light = step.formula.cost() < 20 && spec_.operands[step.inputs.size()].varies_in_row;
+  // Grouping changes the order of the sums, so it looks at sizes alone, and not at whether the output is aligned.
+  const bool is_streamed = distinct_bytes(step.outputs[0], step.extents) > machine().l3_bytes / 8;
   const bool groups_rows = spec_.along && spec_.reduced_loops == 0 && !strided && rows_ >= 8 &&
-                           columns_ <= (is_light ? 20 : 48) * lanes &&
-                           !(is_light && step.may_bypass_cache && columns_ >= lanes);
+                           columns_ <= (is_light ? 20 : 48) * lanes && !(is_light && is_streamed && columns_ >= lanes);
   if (groups_rows) spec_.unroll = 2;
 
   spec_.tail = static_cast<int>(columns_ % lanes);
