@@ -21,6 +21,8 @@ struct CompileOptions {
   bool keep_channels_last = false;
   /// Denormal inputs and results count as zero, which is faster on some CPUs.
   bool flush_denormals = false;
+  /// On a GPU with tensor cores: products of f32 may keep only 10 bits of each factor's fraction (TF32).
+  bool allow_tf32 = false;
   /// On a GPU: time each step's strategies when it is planned, and remember the quickest on disk.
   bool tune = false;
   /// On a GPU: words from a step's plan, such as "tile=64x64 split=2". Each step that has such a strategy takes it.

@@ -5,6 +5,8 @@
 #include "gpu/kernels/loops.hpp"
 #include "gpu/kernels/window.hpp"
 #include "gpu/source/memory.hpp"
+#include "gpu/tensor_cores/coded.hpp"
+#include "gpu/tensor_cores/types.hpp"
 #include "ops/grouped_matmul.hpp"
 #include "ops/sources.hpp"
 
@@ -14,12 +16,39 @@ namespace {
 using ops::Source;
 using ops::Step;
 
-/// Dense in an order of axes, but with each run on the innermost starting at a multiple of 16 bytes.
+/// Dense in an order of axes, but with each run on the innermost starting at a multiple of 16 bytes. A short run takes
+/// the next power of two.
 Dims aligned_strides(const Dims& shape, const Dims& order, DType dtype) {
   Dims padded = shape;
-  if (const int64_t unit = widest_access / size_of(dtype); shape[order.back()] > unit)
-    padded[order.back()] = round_up(shape[order.back()], unit);
+  int64_t& run = padded[order.back()];
+  run = round_up(run,
+                 std::min<int64_t>(widest_access / size_of(dtype), static_cast<int64_t>(std::bit_ceil<uint64_t>(run))));
   return dense_strides(padded, order);
+}
+
+Dims weights_strides(const Step& use, const Source& weights) {
+  const int rank = weights.shape.size();
+  Dims order = identity_order(rank);
+  if (const auto* convolution = use.as<ops::Convolution>()) {
+    const Dims kernel = subrange(order, 2, rank);
+    return has_small_groups(*convolution, weights.shape)
+               ? dense_strides(weights.shape, joined(kernel, {1, 0}))
+               : aligned_strides(weights.shape, channels_last_order(rank), weights.dtype);
+  }
+  // Tensor cores want narrow types along the depth, and plain arithmetic wants each depth's columns together.
+  if (size_of(weights.dtype) < 4) std::swap(order[rank - 2], order[rank - 1]);
+  return aligned_strides(weights.shape, order, weights.dtype);
+}
+
+/// A batch of weights is written out in full, even where it repeats one matrix.
+bool will_pack_nibbles(const Capabilities& device, const Step& use) {
+  const Dims& shape = use.sources[1].shape;
+  return packs_nibbles(device, use) && element_count(subrange(shape, 0, shape.size() - 2)) == 1;
+}
+
+int alignment_of(const ops::Schedule& schedule, const ops::Access& access) {
+  const int64_t start = access.buffer == ops::Access::no_buffer ? 1 : schedule.buffers[access.buffer].alignment;
+  return 1 << std::countr_zero<uint64_t>(start | access.offset * size_of(access.dtype));
 }
 
 /// What the source broadcasts stays broadcast.
@@ -33,11 +62,28 @@ void relay(ops::Schedule& schedule, Source& source, const Dims& strides) {
   static_cast<ops::Access&>(source) = copy;
 }
 
-void legalize_convolution(ops::Schedule& schedule, Step& step) {
+/// Copies a source, unless its runs on an axis are as well aligned already as the copy's would be.
+void align(ops::Schedule& schedule, Source& source, const Dims& order) {
+  const Dims strides = aligned_strides(source.shape, order, source.dtype);
+  const auto width = [&](const Dims& layout, int alignment) {
+    return Operand{0, source.dtype, broadcast_strides(source.shape, layout, source.shape), alignment}.width(
+        static_cast<int>(order.back()), widest_access);
+  };
+  if (width(source.strides, alignment_of(schedule, source)) < width(strides, widest_access))
+    relay(schedule, source, strides);
+}
+
+void legalize_convolution(ops::Schedule& schedule, Step& step, bool on_tensor_cores) {
   Source &x = step.sources[0], &weights = step.sources[1];
+  const Dims channels_last = channels_last_order(x.shape.size());
+  if (on_tensor_cores && !is_window(step)) {
+    align(schedule, x, channels_last);
+    align(schedule, weights, channels_last);
+    return;
+  }
   // A few channels are read where they lie.
   if (!is_window(step) && weights.shape[1] >= 8 && std::abs(x.strides[1]) > 1)
-    relay(schedule, x, dense_strides(x.shape, channels_last_order(x.shape.size())));
+    relay(schedule, x, dense_strides(x.shape, channels_last));
   const int lane_axis = is_window(step) ? 0 : 1;
   if (!weights.packed && weights.shape[lane_axis] >= 8 && std::abs(weights.strides[lane_axis]) > 1 &&
       (!is_window(step) || step.outputs[0].strides[1] == 1) && element_count(step.extents) > (1 << 16))
@@ -56,6 +102,32 @@ void drop_reductions(Step& step) {
   step.formula = std::move(formula);
 }
 
+/// Tensor cores want aligned runs. A copy that gives them pays if each element is used often enough.
+void align_matrices(ops::Schedule& schedule, Step& step, const TensorTypes& types) {
+  const int last = step.extents.size() - 1;
+  const int64_t products = element_count(step.extents) * step.sources[0].shape[last];
+  for (int side = 0; side < 2; ++side) {
+    Source& source = step.sources[side];
+    if (products < 12 * distinct_bytes(source, source.shape) / types.bytes) continue;
+    const int depth_axis = last - side, line_axis = last - 1 + side;
+    const bool stays_turned = types.can_transpose() && source.shape[line_axis] > 1 && source.strides[line_axis] == 1;
+    align(schedule, source,
+          joined(identity_order(last - 1), stays_turned ? Dims{depth_axis, line_axis} : Dims{line_axis, depth_axis}));
+  }
+}
+
+/// Gives each code its own byte again, a pair at a time.
+void unpack_nibbles(ops::Schedule& schedule, Source& weights) {
+  const int last = weights.shape.size() - 1;
+  const Dims pairs = {weights.shape[last], weights.shape[last - 1] / 2};
+  ops::FieldBuilder builder(pairs);
+  const expr::Expr byte = builder.load({weights.buffer, u8, weights.offset, row_major_strides(pairs)});
+  ops::Field spread = builder.finish((byte & 15) | (byte >> 4) << 8, u16);
+  weights.buffer = schedule.store(spread, {0, 1}).buffer;
+  weights.offset = 0;
+  weights.strides[last] *= 2;
+}
+
 void add_loops(const Capabilities& device, ops::Schedule& schedule, Step step) {
   simplify_axes(step);
   if (!step.reduced() && step.formula.has(expr::Op::reduce)) drop_reductions(step);
@@ -65,51 +137,64 @@ void add_loops(const Capabilities& device, ops::Schedule& schedule, Step step) {
   schedule.add(std::move(step));
 }
 
-void add_nest(ops::Schedule& schedule, Step step) {
+void add_nest(const Capabilities& device, const CompileOptions& options, ops::Schedule& schedule, Step step) {
   if (const auto* check = step.as<ops::IndexCheck>(); check && check->size == 0) check->check(0);
   if (step.as<ops::Matmul>() && step.as<ops::Matmul>()->coding) {
+    const int last = step.extents.size() - 1;
+    if (suits_coded_kernel(device, step)) {
+      align(schedule, step.sources[0], identity_order(last + 1));
+      if (!step.sources[1].packed) align(schedule, step.sources[1], joined(identity_order(last - 1), {last, last - 1}));
+      return schedule.add(std::move(step));
+    }
+    if (step.sources[1].packed && packs_nibbles(device, step)) unpack_nibbles(schedule, step.sources[1]);
     step.sources[1].packed = false;
-    dequantize_sources(schedule, step);
+    dequantize_sources(schedule, step, dequantizes_to_16_bits(device, step) ? step.sources[0].dtype : f32);
   }
-  if (step.as<ops::Convolution>()) legalize_convolution(schedule, step);
+  if (step.as<ops::Matmul>() || step.as<ops::Convolution>()) {
+    const auto types = TensorTypes::of(device, step.sources[0], step.sources[1], options.allow_tf32);
+    if (step.as<ops::Convolution>())
+      legalize_convolution(schedule, step, types.has_value());
+    else if (types)
+      align_matrices(schedule, step, *types);
+  }
   schedule.add(std::move(step));
 }
 
 }  // namespace
 
-Dims weights_strides(const Step& use, const Source& weights) {
-  const int rank = weights.shape.size();
-  Dims order = identity_order(rank);
-  if (const auto* convolution = use.as<ops::Convolution>()) {
-    const Dims kernel = subrange(order, 2, rank);
-    return dense_strides(weights.shape, has_small_groups(*convolution, weights.shape) ? joined(kernel, {1, 0})
-                                                                                      : channels_last_order(rank));
-  }
-  // Tensor cores want narrow types along the depth, and plain arithmetic wants each depth's columns together.
-  if (size_of(weights.dtype) < 4) std::swap(order[rank - 2], order[rank - 1]);
-  return aligned_strides(weights.shape, order, weights.dtype);
+Dims packed_strides(const Capabilities& device, const Step& use, const Source& weights) {
+  Dims strides = weights_strides(use, weights);
+  if (will_pack_nibbles(device, use)) strides.back() /= 2;
+  return strides;
 }
 
-void legalize(const Capabilities& device, ops::Schedule& schedule, Step step) {
+void write_packed(const Capabilities& device, ops::Schedule& schedule, const Step& use, const Source& weights, const ops::Access& packed) {
+  ops::Field low = ops::Field::load(weights, weights.shape), high = low;
+  if (!will_pack_nibbles(device, use)) return schedule.store_into(low, packed);
+  const int axis = weights.shape.size() - 2;
+  low.slice(axis, 0, weights.shape[axis] / 2, 2);
+  high.slice(axis, 1, weights.shape[axis] / 2, 2);
+  ops::Field* const halves[] = {&low, &high};
+  schedule.store_into(schedule.combine(halves, low.shape, u8, [](ops::FieldBuilder&, auto x) { return (x[0] & 15) | (x[1] & 15) << 4; }), packed);
+}
+
+void legalize(const Capabilities& device, const CompileOptions& options, ops::Schedule& schedule, Step step) {
   if (step.as<ops::GroupedMatmul>()) {
-    for (Step& plain : ops::ungrouped(schedule, step)) legalize(device, schedule, std::move(plain));
+    for (Step& plain : ops::ungrouped(schedule, step)) legalize(device, options, schedule, std::move(plain));
     return;
   }
   const size_t first = schedule.steps.size();
   if (step.as<ops::Loops>())
     add_loops(device, schedule, std::move(step));
   else
-    add_nest(schedule, std::move(step));
+    add_nest(device, options, schedule, std::move(step));
 
   std::vector<Step> added(schedule.steps.begin() + static_cast<ptrdiff_t>(first), schedule.steps.end());
   schedule.steps.resize(first);
   for (Step& next : added) {
     if (next.as<ops::Loops>()) simplify_axes(next);
     next.alignments.clear();
-    next.for_each_access([&](const ops::Access& access) {
-      const int64_t start = access.buffer == ops::Access::no_buffer ? 1 : schedule.buffers[access.buffer].alignment;
-      next.alignments.push_back(1 << std::countr_zero<uint64_t>(start | access.offset * size_of(access.dtype)));
-    });
+    next.for_each_access([&](const ops::Access& access) { next.alignments.push_back(alignment_of(schedule, access)); });
     schedule.steps.push_back(std::move(next));
   }
 }

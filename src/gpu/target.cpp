@@ -9,6 +9,9 @@
 #include "gpu/kernels/scan.hpp"
 #include "gpu/kernels/window.hpp"
 #include "gpu/legalize.hpp"
+#include "gpu/tensor_cores/attention.hpp"
+#include "gpu/tensor_cores/coded.hpp"
+#include "gpu/tensor_cores/contraction.hpp"
 #include "gpu/tuner.hpp"
 #include "ops/cache.hpp"
 
@@ -40,14 +43,14 @@ class GpuTarget final : public graph::Target {
   const Target& host() const override { return *host_; }
 
   int64_t packed_bytes(const Step& use, const Source& weights) const override {
-    return reach_of(weights.shape, weights_strides(use, weights)).size() * size_of(weights.dtype);
+    return reach_of(weights.shape, packed_strides(driver_.capabilities, use, weights)).size() * size_of(weights.dtype);
   }
 
   Source pack(ops::Schedule& schedule, const Step& use, const Source& weights,
               const ops::Access& place) const override {
     const int64_t offset = place.offset * size_of(place.dtype) / size_of(weights.dtype);
-    const Source packed{{place.buffer, weights.dtype, offset, weights_strides(use, weights)}, weights.shape};
-    schedule.store_into(ops::Field::load(weights, weights.shape), packed);
+    const Source packed{{place.buffer, weights.dtype, offset, packed_strides(driver_.capabilities, use, weights)}, weights.shape};
+    write_packed(driver_.capabilities, schedule, use, weights, packed);
     return packed;
   }
 
@@ -78,7 +81,7 @@ class GpuTarget final : public graph::Target {
   }
 
   void legalize(ops::Schedule& schedule, Step step) const override {
-    gpu::legalize(driver_.capabilities, schedule, std::move(step));
+    gpu::legalize(driver_.capabilities, options_, schedule, std::move(step));
   }
 
   std::shared_ptr<const graph::Routine> build(const Step& step, int) const override {
@@ -92,11 +95,35 @@ class GpuTarget final : public graph::Target {
   Candidates candidates(const Step& step) const {
     if (step.as<ops::Loops>()) return loops_candidates(driver_, step);
     if (is_window(step)) return window_candidates(driver_, step);
-    if (step.as<ops::Matmul>() || step.as<ops::Convolution>()) return contraction_candidates(driver_, step);
-    if (step.as<ops::Attention>()) return attention_candidates(driver_, step);
+    if (step.as<ops::Matmul>() || step.as<ops::Convolution>()) return contractions(step);
+    if (step.as<ops::Attention>()) return attentions(step);
     if (!step.as<ops::Scan>() && !ops::checks_elements(step)) unsupported("a step does not run on a GPU");
     const auto write = step.as<ops::Scan>() ? write_scan : step.as<ops::Append>() ? write_append : write_index_check;
     return {{"plain", 1, [&, write](Routine& routine) { routine.launches.push_back(write(driver_, step)); }}};
+  }
+
+  Candidates contractions(const Step& step) const {
+    if (step.as<ops::Matmul>() && step.as<ops::Matmul>()->coding) return coded_candidates(driver_, step);
+    Candidates all = contraction_candidates(driver_, step);
+    if (const auto types =
+            TensorTypes::of(driver_.capabilities, step.sources[0], step.sources[1], options_.allow_tf32)) {
+      const auto problem = std::make_shared<const Contraction>(step, true);
+      add_warp_contractions(all, driver_, problem, *types);
+      add_hopper_contractions(all, driver_, problem, *types);
+    }
+    return all;
+  }
+
+  Candidates attentions(const Step& step) const {
+    Candidates all = attention_candidates(driver_, step);
+    const auto types = TensorTypes::of(driver_.capabilities, step.sources[0], step.sources[1], false);
+    if (types && types->bytes == 2 && step.sources[2].dtype == step.sources[0].dtype &&
+        !step.as<ops::Attention>()->scaled) {
+      const auto problem = std::make_shared<const AttentionProblem>(step);
+      add_warp_attentions(all, driver_, problem, *types);
+      add_hopper_attentions(all, driver_, problem, *types);
+    }
+    return all;
   }
 
   const Driver& driver_;

@@ -18,6 +18,7 @@ class Splitter {
         add_(add),
         early_axes_(step.reduced() & ~(AxisSet{split.keeps_swept} << (step.extents.size() - 1))),
         axis_(split.axis),
+        interleaves_(split.interleaves),
         chunk_(split.chunk),
         chunks_(ceil_div(step.extents[axis_], chunk_)),
         row_shape_(replaced(step.extents, early_axes_, 1)),
@@ -83,7 +84,8 @@ class Splitter {
       part.extents.insert(axis_, count);
       part.nest = ops::Loops{early_axes_ << 1};
       for (Access& input : part.inputs) {
-        input.strides.insert(axis_, input.strides[axis_] * chunk_);
+        input.strides.insert(axis_, input.strides[axis_] * (interleaves_ ? 1 : chunk_));
+        if (interleaves_) input.strides[axis_ + 1] *= chunks_;
         ops::slice_access(input, axis_, first);
       }
       for (Access& output : part.outputs) {
@@ -190,6 +192,7 @@ class Splitter {
   AxisSet early_axes_;  ///< Those that the partial steps reduce.
   int axis_;
 
+  bool interleaves_;
   int64_t chunk_, chunks_;
   Dims row_shape_, chunked_shape_;
   Step partial_;

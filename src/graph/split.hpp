@@ -11,6 +11,9 @@ struct Split {
   int64_t chunk;
   /// Whether the last axis, though reduced, is so short that it is best kept until the partial results are combined.
   bool keeps_swept = false;
+  /// Whether chunks, which are then equal, take the axis's elements in turn. Chunks that run together so go through
+  /// memory in its order, and leave its end in the cache.
+  bool interleaves = false;
 };
 
 /// Whether the step combines such partial results. It repeats each row's result along the last axis.

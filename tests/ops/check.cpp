@@ -87,7 +87,10 @@ Arrays Subject::run(const Arrays& inputs) {
   std::vector<View> input_views, output_views;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (options_.roles[i] == Role::constant) continue;
-    buffers.push_back(Buffer::input(random_, inputs[i], i == 0 ? options_.first_strides : Dims{}));
+    buffers.push_back(Buffer::input(random_, inputs[i],
+                                    options_.is_dense ? row_major_strides(inputs[i].shape)
+                                    : i == 0          ? options_.first_strides
+                                                      : Dims{}));
     input_views.push_back(input_mirrors.emplace_back(buffers.back()).view());
     note_view("x" + std::to_string(i), input_views.back());
   }
@@ -95,7 +98,11 @@ Arrays Subject::run(const Arrays& inputs) {
     const Port& port = program_->outputs()[outputs.size()];
     EXPECT_TRUE(std::ranges::equal(port.shape, shape, [](int64_t a, int64_t b) { return a == dynamic || a == b; }))
         << "declared " << to_string(port.shape) << ", but planned " << to_string(shape);
-    output_views.push_back(output_mirrors.emplace_back(outputs.emplace_back(random_, port.dtype, shape)).view());
+    output_views.push_back(
+        output_mirrors
+            .emplace_back(options_.is_dense ? outputs.emplace_back(random_, port.dtype, shape, row_major_strides(shape))
+                                            : outputs.emplace_back(random_, port.dtype, shape))
+            .view());
     note_view("output", output_views.back());
   }
   Backwards backwards(random_.pick({1, 3, 64}));
@@ -158,9 +165,11 @@ void expect_close(const Array& actual, const Array& expected, const Bound& bound
   const auto allowance = [&](const Dims& index) {
     const double want = expected[index];
     if (!is_float(type) || !std::isfinite(want)) return 0.0;
-    const double sum = bound.ulps * (type == f64 ? 0x1p-23 * std::max(std::abs(want), 0x1p-1022) : ulp(f32, want)) +
-                       bound.relative * std::abs(want) + bound.absolute + bound.of_terms * terms[index] +
-                       bound.of_input * std::abs(input[index]);
+    double sum = bound.ulps * (type == f64 ? 0x1p-23 * std::max(std::abs(want), 0x1p-1022) : ulp(f32, want)) +
+                 bound.relative * std::abs(want) + bound.absolute + bound.of_terms * terms[index] +
+                 bound.of_input * std::abs(input[index]);
+    if (size_of(type) == 2 && tested_device().kind == Device::Kind::cuda)
+      sum += bound.narrow_weights * ulp(type, 1) / 2 * (bound.of_terms > 0 ? terms[index] : 1);
     return type == f64 ? sum * 1e-7 : sum + (size_of(type) == 2 && sum > 0 ? ulp(type, want) : 0);
   };
   int wrong = 0;

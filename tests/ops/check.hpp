@@ -35,12 +35,15 @@ struct Bound {
   double of_input = 0;
   /// If set, it bounds the relative L2 error of a whole output too.
   double l2 = 0;
+  /// On CUDA, times a 16-bit type's rounding error, and any terms: tensor cores take attention's weights, and
+  /// dequantized ones, in that type.
+  double narrow_weights = 0;
 };
 inline constexpr Bound sum_bound = {.of_terms = 4e-6};
 inline constexpr Bound winograd_bound = {.of_terms = 2e-5, .l2 = 2e-6};
 inline constexpr Bound softmax_bound = {.relative = 2e-6, .absolute = 1e-7};
 inline constexpr Bound norm_bound = {.relative = 1e-5, .absolute = 1e-5};
-inline constexpr Bound attention_bound = {.absolute = 2e-6};
+inline constexpr Bound attention_bound = {.absolute = 2e-6, .narrow_weights = 1};
 /// For several operators in a row, on values near 1.
 inline constexpr Bound chain_bound = {.relative = 5e-5, .absolute = 5e-5};
 
@@ -58,6 +61,7 @@ struct Options {
   std::vector<Role> roles = {};  ///< `any`, where left out.
   CompileOptions compile = {};
   Dims first_strides = {};  ///< Of the first input; random if left out.
+  bool is_dense = false;    ///< Whether all tensors are row-major.
 };
 
 /// A compiled function.

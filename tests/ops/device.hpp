@@ -7,6 +7,11 @@ namespace kiln::test {
 
 Device tested_device();
 
+/// A number of trials: `on_cuda` for what only has many forms there.
+inline int gpu_seeds(int elsewhere, int on_cuda) {
+  return tested_device().kind == Device::Kind::cuda ? on_cuda : elsewhere;
+}
+
 /// Words that force some of a GPU's strategies, or none.
 std::string random_strategy(Random& random);
 

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "device.hpp"
 #include "geometry.hpp"
 
 namespace kiln::test {
@@ -68,7 +69,7 @@ std::vector<StepInfo> check_sums(Random& random, const Arrays& inputs, const std
                                  const Array& answer, const Array& terms, const Options& options) {
   Subject subject(random, inputs, {build, answer}, options);
   const std::vector<StepInfo> steps = subject.steps(inputs);
-  expect_close(subject.run(inputs)[0], answer, sum_bound, terms);
+  expect_close(subject.run(inputs)[0], answer, {.of_terms = sum_bound.of_terms, .narrow_weights = 1}, terms);
   return steps;
 }
 
@@ -258,6 +259,13 @@ TEST(CodedWeights, EveryFormatAndGroup) {
   for_each_seed(400, [](Random& random) {
     check_coded_matmul(random, random.one_in(5) ? Dims{2} : Dims{}, random.size(40),
                        random.one_in(2) ? 32 * random.size(9) : random.size(300), random.size(90));
+  });
+}
+
+// GPUs take a few rows by whole chunks of the depth in a kernel of their own.
+TEST(CodedWeights, WholeChunks) {
+  for_each_seed(gpu_seeds(20, 300), [](Random& random) {
+    check_coded_matmul(random, {}, random.size(120), 128 * random.size(9), random.size(90));
   });
 }
 

@@ -22,9 +22,10 @@ nb::list describe(const std::vector<StepInfo>& steps) {
 
 void bind_program(nb::module_& module) {
   nb::class_<CompileOptions>(module, "CompileOptions")
-      .def(nb::init<int, bool, bool, bool, bool, std::string>(), nb::arg("threads") = 0,
+      .def(nb::init<int, bool, bool, bool, bool, bool, std::string>(), nb::arg("threads") = 0,
            nb::arg("direct_arithmetic") = false, nb::arg("keep_channels_last") = false,
-           nb::arg("flush_denormals") = false, nb::arg("tune") = false, nb::arg("strategy") = "");
+           nb::arg("flush_denormals") = false, nb::arg("allow_tf32") = false, nb::arg("tune") = false,
+           nb::arg("strategy") = "");
 
   nb::class_<Program>(module, "Program")
       .def("device", [](const Program& program) { return program.device().name(); })

@@ -61,6 +61,7 @@ class CompileOptions:
         direct_arithmetic: bool = False,
         keep_channels_last: bool = False,
         flush_denormals: bool = False,
+        allow_tf32: bool = False,
         tune: bool = False,
         strategy: str = "",
     ) -> None: ...

@@ -85,9 +85,12 @@ def compile(
     direct_arithmetic: bool = False,
     keep_channels_last: bool = False,
     flush_denormals: bool = False,
+    allow_tf32: bool = False,
     tune: bool = False,
     strategy: str = "",
 ) -> Program:
     """Folds constants and packs weights. Steps are planned, and their code generated, when a shape is first run."""
-    options = _core.CompileOptions(threads, direct_arithmetic, keep_channels_last, flush_denormals, tune, strategy)
+    options = _core.CompileOptions(
+        threads, direct_arithmetic, keep_channels_last, flush_denormals, allow_tf32, tune, strategy
+    )
     return Program(graph._handle.compile(device, options))

@@ -129,6 +129,7 @@ def jit(
     device: str | None = None,
     threads: int = 0,
     direct_arithmetic: bool = False,
+    allow_tf32: bool = False,
     tune: bool = False,
     strategy: str = "",
 ) -> Function: ...
@@ -138,6 +139,7 @@ def jit(
     device: str | None = None,
     threads: int = 0,
     direct_arithmetic: bool = False,
+    allow_tf32: bool = False,
     tune: bool = False,
     strategy: str = "",
 ) -> Callable[[Callable[..., Any]], Function]: ...
@@ -148,6 +150,7 @@ def jit(
     device: str | None = None,
     threads: int = 0,
     direct_arithmetic: bool = False,
+    allow_tf32: bool = False,
     tune: bool = False,
     strategy: str = "",
 ) -> Any:
@@ -164,9 +167,17 @@ def jit(
     """
     if function is None:
         return functools.partial(
-            jit, device=device, threads=threads, direct_arithmetic=direct_arithmetic, tune=tune, strategy=strategy
+            jit,
+            device=device,
+            threads=threads,
+            direct_arithmetic=direct_arithmetic,
+            allow_tf32=allow_tf32,
+            tune=tune,
+            strategy=strategy,
         )
-    options = _core.CompileOptions(threads, direct_arithmetic, keep_channels_last=True, tune=tune, strategy=strategy)
+    options = _core.CompileOptions(
+        threads, direct_arithmetic, keep_channels_last=True, allow_tf32=allow_tf32, tune=tune, strategy=strategy
+    )
     called = function.func if isinstance(function, functools.partial) else function
     has_own_out = not isinstance(called, Function) and "out" in inspect.signature(function).parameters
     return Function(function, options, takes_out=not has_own_out, device=device)

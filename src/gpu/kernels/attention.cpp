@@ -73,7 +73,7 @@ class AttentionWriter {
             operand.width(problem_.last, problem_.step.sources[source].shape.back()),
             0,
             [offset = std::move(offset)](const Code& line, const Code& depth) {
-              return std::pair(offset(line, depth), Code());
+              return Matrix::Found{offset(line, depth)};
             },
             source > 0 && problem_.nest.scaled ? std::optional(problem_.nest.format) : std::nullopt};
   }

@@ -22,7 +22,7 @@ void write_contraction(Routine& routine, const Driver& driver, const Contraction
   const int count = tile.thread_rows * tile.thread_columns;
   const int64_t row_tiles = ceil_div(problem.rows, tile.rows), column_tiles = ceil_div(problem.columns, tile.columns);
   Writer w(driver, problem.original, "contract", tile.threads());
-  w.resident_blocks = count * size_of(type) <= 256 ? std::max(512 / tile.threads(), 1) : 1;
+  w.resident_blocks = std::max((count * size_of(type) <= 256 ? 384 : 256) / tile.threads(), 1);
   const TilePlace place(w, "BLOCK", problem.batch, strategy.parts, row_tiles, column_tiles);
   const Code first_row = w.product(place.row_tile, tile.rows),
              first_column = w.product(place.column_tile, tile.columns);
@@ -88,10 +88,10 @@ double cost_of(const Capabilities& device, const Contraction& problem, const Str
   const auto in_turn = static_cast<double>(ceil_div(blocks, device.units));
   const auto depth = static_cast<double>(round_up(strategy.part_depth, tile.depth));
   // A slice takes a trip to memory at least, and a unit needs many threads to issue in every cycle.
-  const double busy = std::max({issued, read, fetched}) * (1 + 48 / (threads * std::min(together, in_turn)));
+  const double busy = (std::max({issued, read, fetched}) + 0.5 * std::min(issued, read)) *
+                      (1 + 48 / (threads * std::min(together, in_turn)));
   const double cycles = std::max(in_turn * busy, std::ceil(in_turn / together) * 900 / tile.depth) * (depth + 24);
-  const auto sums = static_cast<double>(strategy.parts * element_count(problem.step.extents));
-  return (cycles + (strategy.parts > 1 ? 4000 + sums * 0.8 / device.units : 0)) * (strategy.through_image ? 1.01 : 1);
+  return problem.with_memory_cycles(device, cycles, strategy.parts) * (strategy.through_image ? 1.01 : 1);
 }
 
 }  // namespace
@@ -105,24 +105,12 @@ Candidates contraction_candidates(const Driver& driver, const ops::Step& step) {
       reach_of(weights.shape, weights.strides).size() * size_of(weights.dtype) + 16 <= device.image_bytes;
   const int word = size_of(step.sum_type());
   Candidates candidates;
-  for (Tile tile : {Tile{128, 128, 0, 8, 8},
-                    {128, 128, 0, 16, 8},
-                    {128, 64, 0, 8, 8},
-                    {64, 128, 0, 8, 8},
-                    {128, 64, 0, 8, 4},
-                    {64, 64, 0, 8, 4},
-                    {64, 64, 0, 4, 4},
-                    {128, 32, 0, 8, 4},
-                    {32, 128, 0, 4, 8},
-                    {32, 32, 0, 4, 4},
-                    {128, 16, 0, 4, 4},
-                    {16, 128, 0, 4, 4},
-                    {16, 64, 0, 4, 2},
-                    {16, 16, 0, 2, 2},
-                    {8, 8, 0, 1, 1},
-                    {4, 128, 0, 4, 1},
-                    {128, 4, 0, 1, 4},
-                    {4, 4, 0, 4, 4}})
+  for (Tile tile :
+       {Tile{128, 128, 0, 8, 8}, {128, 128, 0, 16, 8}, {128, 128, 0, 8, 16}, {256, 128, 0, 16, 8}, {128, 256, 0, 8, 16},
+        {128, 64, 0, 8, 8},      {64, 128, 0, 8, 8},   {128, 64, 0, 8, 4},   {64, 64, 0, 8, 4},    {64, 64, 0, 4, 4},
+        {128, 32, 0, 8, 4},      {32, 128, 0, 4, 8},   {32, 32, 0, 4, 4},    {128, 16, 0, 4, 4},   {16, 128, 0, 4, 4},
+        {16, 64, 0, 4, 2},       {16, 16, 0, 2, 2},    {8, 8, 0, 1, 1},      {4, 128, 0, 4, 1},    {128, 4, 0, 1, 4},
+        {4, 4, 0, 4, 4}})
     for (tile.depth = 8; tile.depth <= 32; tile.depth *= 2) {
       const int held = tile.thread_rows * tile.thread_columns * word, staged = (tile.rows + tile.columns) * tile.depth;
       if (tile.threads() > device.max_threads || held > (device.is_cpu ? 128 : 512) ||
@@ -133,12 +121,7 @@ Candidates contraction_candidates(const Driver& driver, const ops::Step& step) {
           tile.local_elements() * word > std::min<int64_t>(device.local_bytes, 48 << 10))
         continue;
       if (tile.threads() == 1 && device.max_threads >= 64) continue;
-      for (int64_t wanted = 1; wanted <= 256; wanted *= 2) {
-        const int64_t part_depth = round_up(ceil_div(problem->depth, wanted), 32),
-                      parts = ceil_div(problem->depth, part_depth);
-        if (wanted > 1 &&
-            (part_depth < 64 || step.extents.size() == max_rank || parts * element_count(step.extents) > (1 << 24)))
-          break;
+      for (const auto& [parts, part_depth] : problem->depth_splits(problem->depth, 32)) {
         for (const bool through_image : {false, true}) {
           if (through_image && !has_image) continue;
           const Strategy strategy{tile, parts, part_depth, through_image};

@@ -99,7 +99,7 @@ class Planner {
         if (needed * items * lanes > most_elements(device_, profile_) || (cluster > 1 && needed < 2 * warp)) continue;
         const auto team = static_cast<int>(needed < warp ? std::bit_ceil<uint64_t>(needed) : round_up(needed, warp));
         for (int threads : block_sizes())
-          if (threads >= 2 * team && cluster == 1)
+          if (threads >= 2 * team && (cluster == 1 || threads == 2 * team))
             offer({step_.reduced(), lanes, items, threads / team, team, cluster});
         if (team >= warp) offer({step_.reduced(), lanes, items, 1, team, cluster});
       }
@@ -149,17 +149,28 @@ class Planner {
     const double padded = static_cast<double>(shape.row_tiles * tiling.row_threads * tiling.span()) * chunks;
     const double bytes = tiling.lanes * profile_.narrowest, full_device = device_.units * 1024.0;
     const double fast_threads = shape.is_along ? tiling.column_threads : tiling.row_threads;
+    // Such threads have much to do besides their elements, or none beside them to cover their waits.
+    const bool is_wide = tiling.cluster > 1 || (tiling.streams && !shape.is_along);
     // A small step is over after one trip to memory, which is shortest with little in each thread.
-    const double ideal_bytes = std::clamp(static_cast<double>(profile_.elements) * profile_.narrowest / full_device,
-                                          4.0, step_.reduced() || tiling.has_adjacent_items ? 64.0 : 32.0);
+    const double ideal_bytes =
+        std::clamp(static_cast<double>(profile_.elements) * profile_.narrowest / full_device, 4.0,
+                   is_wide                              ? 128.0
+                   : step_.reduced() || !shape.is_along ? 64.0
+                                                        : 32.0);
 
     double cost = 1 + 0.4 * (padded / static_cast<double>(shape.rows * shape.columns) - 1);
     cost *= 1 + 0.08 * octaves(bytes * tiling.items, ideal_bytes);
     cost *= 1 + 0.1 * octaves_below(bytes, std::min(ideal_bytes, 16.0));
     cost *= 1 + 0.02 * octaves(threads, 256);
-    cost *= 1 + 0.04 * std::log2(tiling.cluster);
+    cost *= 1 + 0.03 * std::log2(tiling.cluster);
+    // A unit that holds one block of a cluster idles whenever that waits for the others.
+    if (tiling.cluster > 1 && threads * (tiling.lanes * tiling.items + 24) > 32768) cost *= 1.4;
+    if (tiling.cluster > 1 && tiling.row_threads == 1 && step_.inputs.size() > 4) cost *= 1.05;
     cost *= 1 + 0.05 * octaves_below(static_cast<double>(shape.blocks), device_.units);
-    if (!shape.is_along) cost *= 1 + 0.1 * octaves_below(fast_threads * bytes, tiling.has_adjacent_items ? 128 : 256);
+    if (!shape.is_along)
+      cost *= 1 + 0.1 * octaves_below(fast_threads * bytes, tiling.has_adjacent_items ? 128
+                                                            : tiling.streams          ? 256
+                                                                                      : 512);
     if (tiling.has_adjacent_items) {
       cost *= 1 + 0.1 * octaves_below(static_cast<double>(tiling.span()) * profile_.narrowest, 256);
       cost *= 1 + 0.1 * octaves_below(tiling.items * profile_.narrowest, 16);
@@ -234,11 +245,12 @@ std::optional<graph::Split> choose_split(const Capabilities& device, const Step&
   } else {
     const int64_t width = std::min<int64_t>(lines, 512 / profile.narrowest);
     trip = std::max<int64_t>(threads * std::min(profile.capacity, 64 / profile.narrowest) / width, 1);
-    blocks = ceil_div(lines, width);
+    blocks = std::max<int64_t>(lines / width, 1);
     // A narrower block takes more of each row at once, which will do for a small step.
     if (!keeps_last && streamed <= 1024 && profile.elements <= (1 << 21)) return std::nullopt;
   }
-  const int64_t wanted_blocks = 4 * int64_t{device.units};
+  const bool is_across = !along || keeps_last;
+  const int64_t wanted_blocks = (is_across ? 2 : 4) * int64_t{device.units};
   int64_t chunks = blocks * 2 >= wanted_blocks ? 1 : std::min(wanted_blocks / blocks, streamed / (2 * trip));
   chunks = std::min(std::max(chunks, ceil_div(streamed, trip * most_chunks / 2)), step.extents[axis]);
   if (chunks <= 1 && !keeps_last) return std::nullopt;
@@ -246,7 +258,7 @@ std::optional<graph::Split> choose_split(const Capabilities& device, const Step&
   const int64_t chunk = ceil_div(step.extents[axis], std::max<int64_t>(chunks, 1)),
                 unit = axis == last ? profile.lanes : 1;
   for (int64_t even = round_up(chunk, unit); even < 2 * chunk && even < step.extents[axis]; even += unit)
-    if (step.extents[axis] % even == 0) return graph::Split{axis, even, keeps_last};
+    if (step.extents[axis] % even == 0) return graph::Split{axis, even, keeps_last, is_across};
   return graph::Split{axis, std::min(round_up(chunk, unit), step.extents[axis] - !keeps_last), keeps_last};
 }
 

@@ -21,6 +21,12 @@ class LoopsWriter {
         team_{tiling.column_threads, shape_.is_along, tiling.summing_blocks > 0},
         totals_(shape_.is_along ? 1 : tiling.lanes) {
     w_.cluster = tiling.cluster;
+    // Left alone, the compiler takes registers that more threads would use better.
+    const int held =
+        tiling.lanes * (tiling.items * (tiling.summing_blocks ? 3 : 1) + (step.reduced() && !shape_.is_along ? 2 : 0));
+    const int registers = (held + 16 + 4 * static_cast<int>(step.inputs.size())) * step.formula.width() / 4;
+    w_.resident_blocks =
+        std::clamp(65536 / (static_cast<int>(round_up(tiling.threads(), warp)) * std::max(registers, 48)), 1, 16);
   }
 
   Launch write() {
@@ -131,9 +137,7 @@ class LoopsWriter {
       if (node.op != Op::load) continue;
       const ops::Access& input = step_.inputs[node.bits];
       if (distinct_bytes(input, step_.extents) < element_count(step_.extents) * size_of(input.dtype)) continue;
-      for (const Item& item : items)
-        for (int lane = 0; lane < tiling_.lanes; ++lane)
-          printer_.load(operands_.inputs[node.bits], lane_of(item.place, lane));
+      for (const Item& item : items) printer_.fetch(operands_.inputs[node.bits], item.place);
     }
   }
 

@@ -46,7 +46,7 @@ std::vector<TileProduct::Fetched> TileProduct::fetch(const Matrix& matrix, int l
     const Code here = w_.sum(depth, step);
     const Code is_wanted =
         first + w_.threads <= elements / width ? "" : w_.let("bool", "THREAD < {}", elements / width - first);
-    const auto [offset, inside] = matrix.find(line, here);
+    const auto [offset, inside, room] = matrix.find(line, here);
     const Code exists = w_.both(w_.both(is_wanted, w_.let("bool", "{} < {}", here, end)), inside);
     fetched.push_back({load(w_, matrix.operand, offset, width, exists),
                        w_.index("{} * {} + {}", step, Tile::pitch(lines), line), is_wanted, exists});
@@ -85,9 +85,12 @@ void TileProduct::multiply(const Code& sums, const Code& a, const Code& b) {
   const Codes left = read(a, row_thread_, tile_.thread_rows, tile_.rows),
               right = read(b, column_thread_, tile_.thread_columns, tile_.columns);
   for (int i = 0; i < tile_.thread_rows; ++i)
-    for (int j = 0; j < tile_.thread_columns; ++j)
+    for (int turn = 0; turn < tile_.thread_columns; ++turn) {
+      // To and fro, so that each instruction shares a factor with the one before.
+      const int j = i % 2 ? tile_.thread_columns - 1 - turn : turn;
       w_.line(is_float(type_) ? "{0}[{1}] = fma({2}, {3}, {0}[{1}]);" : "{0}[{1}] += (uint)({2} * {3});", sums,
               i * tile_.thread_columns + j, left[i], right[j]);
+    }
 }
 
 void TileProduct::add(const Code& sums, const std::variant<Matrix, Code>& a, const Matrix& b, const Code& first,

@@ -11,8 +11,14 @@ struct Matrix {
   bool is_along_depth = true;  ///< Which way its neighbours in memory lie.
   int width = 1;               ///< How many of those one load can take.
   int zero_point = 0;
-  /// An element's offset, and the condition on which it exists. A line past the end gives any that exists.
-  std::function<std::pair<Code, Code>(const Code& line, const Code& depth)> find;
+
+  struct Found {
+    Code offset, exists;
+    /// If a run that starts here may be cut short: how many neighbours are left. The depth's end is not counted.
+    Code room = {};
+  };
+  /// A line past the end gives any that exists.
+  std::function<Found(const Code& line, const Code& depth)> find;
   std::optional<DType> format = {};  ///< If its bytes are to be decoded into floats.
 };
 

@@ -106,6 +106,15 @@ Printer::Given Printer::with_sum(const Code& sum) const {
 }
 
 Code Printer::load(const Operand& operand, const Place& place) {
+  const auto [packet, which] = packet_at(operand, place);
+  return packet.element(writer_, which);
+}
+
+void Printer::fetch(const Operand& operand, const Place& place) {
+  for (int lane = 0; lane < place.back().run; ++lane) packet_at(operand, lane_of(place, lane));
+}
+
+std::pair<Packet, int> Printer::packet_at(const Operand& operand, const Place& place) {
   Place start = place;
   int width = 1, which = 0;
   for (Coordinate& part : start) {
@@ -114,7 +123,7 @@ Code Printer::load(const Operand& operand, const Place& place) {
     which = part.at % width;
     part.at -= which;
   }
-  return gpu::load(writer_, operand, offset_of(writer_, extents_, operand, start), width).element(writer_, which);
+  return {gpu::load(writer_, operand, offset_of(writer_, extents_, operand, start), width), which};
 }
 
 void Printer::store(const Operand& operand, const Place& place, std::span<const Code> values) {
@@ -172,8 +181,9 @@ Code Printer::operation(int id, const Code& a, const Code& b, const Code& c) {
                  : from_bits(type, text("{} * {} + {}", to_bits(type, a), to_bits(type, b), to_bits(type, c)));
     case Op::min:
     case Op::max:
-      // Against a number, with no zero's sign to keep, that is one instruction.
-      if (type == f32 && first.op == Op::constant && std::abs(expr::number_of(f32, first.bits)) > 0)
+      // Against a number that is one instruction, which only differs in the sign of a zero.
+      if (type == f32 && first.op == Op::constant &&
+          (std::abs(expr::number_of(f32, first.bits)) > 0 || (first.bits == 0 && may_be_rough_[id])))
         return text("{}_or_nan({}, {})", node.op == Op::min ? "min" : "max", a, b);
       return text("{0} {2} {1} ? {0} : {1}", a, b, symbol_of(node.op));
     case Op::bit_and:

@@ -32,6 +32,8 @@ class Printer {
 
   Code value(int node, const Place& place, const Given& given = {});
   Code load(const Operand& operand, const Place& place);
+  /// Starts the loads of the run of a place's last coordinate, without waiting for them.
+  void fetch(const Operand& operand, const Place& place);
   /// For an epilogue: gives operand 0.
   Given with_sum(const Code& sum) const;
 
@@ -39,6 +41,7 @@ class Printer {
   void store(const Operand& operand, const Place& place, std::span<const Code> values);
 
  private:
+  std::pair<Packet, int> packet_at(const Operand& operand, const Place& place);
   Code print(int node, const Place& place, Codes& values);
   Code operation(int id, const Code& a, const Code& b, const Code& c);
 

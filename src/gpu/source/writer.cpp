@@ -154,8 +154,8 @@ Code Writer::position(int operand) {
 Code Writer::tensor_map(int operand, TensorMap map) {
   define("struct __align__(64) TensorMap { ulong words[16]; };\n");
   const int64_t number = std::ssize(launch_.tensor_maps);
-  launch_.tensor_maps.push_back(map);
-  const Code name = text("map{}", number);
+  const Code name = text("map{}", operand);
+  if (std::ranges::find(parameter_names_, name) == parameter_names_.end()) launch_.tensor_maps.push_back(map);
   return parameter(name, "const __grid_constant__ TensorMap " + name, {Kind::tensor_map, operand, number});
 }
 

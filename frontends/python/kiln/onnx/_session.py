@@ -47,11 +47,17 @@ class InferenceSession:
         threads: int = 0,
         direct_arithmetic: bool = False,
         flush_denormals: bool = False,
+        allow_tf32: bool = False,
         tune: bool = False,
         strategy: str = "",
     ) -> None:
         options = _core.CompileOptions(
-            threads, direct_arithmetic, flush_denormals=flush_denormals, tune=tune, strategy=strategy
+            threads,
+            direct_arithmetic,
+            flush_denormals=flush_denormals,
+            allow_tf32=allow_tf32,
+            tune=tune,
+            strategy=strategy,
         )
         if isinstance(path_or_bytes, bytes | bytearray | memoryview):
             self._model = _core.Model.parse(bytes(path_or_bytes), device, options)

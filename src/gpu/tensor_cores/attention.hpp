@@ -1,0 +1,16 @@
+// Attention in f16 and bf16 on tensor cores. Each kernel offers nothing for a step that it can't run.
+#pragma once
+
+#include "gpu/kernels/attention_problem.hpp"
+#include "gpu/tensor_cores/types.hpp"
+
+namespace kiln::gpu {
+
+using SharedAttention = std::shared_ptr<const AttentionProblem>;
+
+void add_warp_attentions(Candidates& candidates, const Driver& driver, const SharedAttention& problem,
+                         const TensorTypes& types);
+void add_hopper_attentions(Candidates& candidates, const Driver& driver, const SharedAttention& problem,
+                           const TensorTypes& types);
+
+}  // namespace kiln::gpu
