@@ -31,7 +31,9 @@ class ClBlast:
     def product(self, a: np.ndarray, b: np.ndarray, c: np.ndarray) -> Callable[[], None]:
         matrices = []
         for x in (a, b, c):
-            buffer = self.cl.clCreateBuffer(self.context, Size(CL_MEM_COPY_HOST_PTR), Size(x.nbytes), Handle(x.ctypes.data), None)
+            buffer = self.cl.clCreateBuffer(
+                self.context, Size(CL_MEM_COPY_HOST_PTR), Size(x.nbytes), Handle(x.ctypes.data), None
+            )
             matrices.append((Handle(buffer), Size(0), Size(x.shape[1])))
         arguments = (ROW_MAJOR, NOT_TRANSPOSED, NOT_TRANSPOSED, *map(Size, (*c.shape, len(b))), ctypes.c_float(1))
         arguments += (*matrices[0], *matrices[1], ctypes.c_float(0), *matrices[2], ctypes.byref(self.queue), None)

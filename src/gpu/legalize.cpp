@@ -168,14 +168,17 @@ Dims packed_strides(const Capabilities& device, const Step& use, const Source& w
   return strides;
 }
 
-void write_packed(const Capabilities& device, ops::Schedule& schedule, const Step& use, const Source& weights, const ops::Access& packed) {
+void write_packed(const Capabilities& device, ops::Schedule& schedule, const Step& use, const Source& weights,
+                  const ops::Access& packed) {
   ops::Field low = ops::Field::load(weights, weights.shape), high = low;
   if (!will_pack_nibbles(device, use)) return schedule.store_into(low, packed);
   const int axis = weights.shape.size() - 2;
   low.slice(axis, 0, weights.shape[axis] / 2, 2);
   high.slice(axis, 1, weights.shape[axis] / 2, 2);
   ops::Field* const halves[] = {&low, &high};
-  schedule.store_into(schedule.combine(halves, low.shape, u8, [](ops::FieldBuilder&, auto x) { return (x[0] & 15) | (x[1] & 15) << 4; }), packed);
+  schedule.store_into(schedule.combine(halves, low.shape, u8,
+                                       [](ops::FieldBuilder&, auto x) { return (x[0] & 15) | (x[1] & 15) << 4; }),
+                      packed);
 }
 
 void legalize(const Capabilities& device, const CompileOptions& options, ops::Schedule& schedule, Step step) {

@@ -49,7 +49,8 @@ class GpuTarget final : public graph::Target {
   Source pack(ops::Schedule& schedule, const Step& use, const Source& weights,
               const ops::Access& place) const override {
     const int64_t offset = place.offset * size_of(place.dtype) / size_of(weights.dtype);
-    const Source packed{{place.buffer, weights.dtype, offset, packed_strides(driver_.capabilities, use, weights)}, weights.shape};
+    const Source packed{{place.buffer, weights.dtype, offset, packed_strides(driver_.capabilities, use, weights)},
+                        weights.shape};
     write_packed(driver_.capabilities, schedule, use, weights, packed);
     return packed;
   }

@@ -163,6 +163,21 @@ Field Schedule::combine(std::span<Field* const> fields, const Dims& shape, DType
     if ((too_large && field->formula.cost() > 0) || repeated) store(*field);
   }
 
+  // Only one nest can take the formula as its epilogue. The others finish their own, and store fewer bytes.
+  Field* latest = nullptr;
+  for (Field* field : fields) {
+    if (field->reduces || !std::ranges::any_of(field->operands, [&](const Access& operand) {
+          return operand.buffer != Access::no_buffer && buffers[operand.buffer].awaits_epilogue &&
+                 is_float(field->dtype) && size_of(operand.dtype) > size_of(field->dtype);
+        }))
+      continue;
+    if (latest && latest->operands[0].buffer != field->operands[0].buffer) {
+      if (field->operands[0].buffer < latest->operands[0].buffer) std::swap(field, latest);
+      store(*latest);
+    }
+    latest = field;
+  }
+
   const auto leader = std::ranges::find_if(fields, &Field::reduces);
   const Frame frame = leader == fields.end() ? Frame{shape, shape} : Frame::around(**leader, shape);
   FieldBuilder builder(frame.domain);

@@ -57,10 +57,12 @@ Device tested_device() {
 std::string random_strategy(Random& random) {
   if (const char* chosen = std::getenv("KILN_TEST_STRATEGY")) return chosen;
   if (random.one_in(2)) return "";
-  return random.pick<std::string>(
-      {"lanes=1",   "lanes=2",   "items=1",   "items=4", "streamed",   "streamed items=2", "threads=1x64",
-       "cluster=2", "split=2",   "split=4",   "image",   "thread=4x4", "thread=8x4",       "thread=8x8",
-       "patch=2x2", "patch=1x4", "patch=1x7", "mma",     "wgmma",      "mma split=2"});
+  return random.pick<std::string>({"lanes=1",      "lanes=2",          "items=1",    "items=4",
+                                   "streamed",     "streamed items=2", "peeled",     "peeled streamed",
+                                   "threads=1x64", "cluster=2",        "split=2",    "split=4",
+                                   "image",        "thread=4x4",       "thread=8x4", "thread=8x8",
+                                   "patch=2x2",    "patch=1x4",        "patch=1x7",  "mma",
+                                   "wgmma",        "mma split=2"});
 }
 
 Mirror::Mirror(const Buffer& buffer)

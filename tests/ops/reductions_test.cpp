@@ -1,4 +1,5 @@
 #include "check.hpp"
+#include "device.hpp"
 
 namespace kiln::test {
 namespace {
@@ -200,6 +201,25 @@ TEST(Normalize, LargeTensors) {
             return std::vector{layer_norm(x[0]), softmax(x[0]), softmax(x[0], 0)};
           },
           norm_bound);
+  });
+}
+
+// A GPU moves each row's vectors to where that row is aligned.
+TEST(Normalize, DenseRowsOfOddLengths) {
+  for_each_seed(gpu_seeds(4, 60), [](Random& random) {
+    const DType type = random.narrow_float_type();
+    const int64_t length = 2 * random.between(16, random.pick({40, 600, 30000})) + 1;
+    const Arrays inputs = {random.array(type, {8, length}), random.array(type, {length})};
+    const Options options = {
+        {Role::fixed}, {.strategy = random.pick<std::string>({"peeled", "peeled streamed"})}, {}, true};
+    check(
+        random, {inputs[0]}, [](const auto& x) { return softmax(x[0], -1); }, softmax_bound, options);
+    check(
+        random, inputs, [](const auto& x) { return layer_norm(x[0], x[1], x[1], 1e-5, -1); }, norm_bound, options);
+    check(
+        random, {inputs[0]}, [](const auto& x) { return reduce_sum(x[0], {1}, false); }, sum_bound, options);
+    check(
+        random, {random.array(type, {length})}, [](const auto& x) { return relu(x[0]); }, {}, options);
   });
 }
 

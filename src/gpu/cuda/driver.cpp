@@ -103,10 +103,12 @@ class CudaDriver final : public Driver {
     const Current current(context_);
     const bool pooled = on_own_queue && pool_;
     Handle memory = nullptr;
+    // compute-sanitizer counts a copy that is cut short as a whole one.
+    const int64_t whole_runs = round_up(bytes + (bytes == 0), 16);
     if (pooled)
-      api().allocate_in_order(&memory, std::max<int64_t>(bytes, 1), pool_, nullptr);
+      api().allocate_in_order(&memory, whole_runs, pool_, nullptr);
     else
-      api().allocate(&memory, std::max<int64_t>(bytes, 1));
+      api().allocate(&memory, whole_runs);
     return {memory, [context = context_, pooled](Handle start) {
               if (is_forked()) return;
               const Current again(context);

@@ -84,12 +84,12 @@ double cost_of(const Capabilities& device, const Contraction& problem, const Str
   const double fetched =
       (tile.rows * size_of(problem.a_layout.operand.dtype) + tile.columns * size_of(problem.b_layout.operand.dtype)) /
       20.0;
-  const double together = std::max(65536 / (threads * (held + 56)), 1.0);
+  const double together = std::max(std::floor(65536 / (threads * std::min(2 * held + 36, 255.0))), 1.0);
   const auto in_turn = static_cast<double>(ceil_div(blocks, device.units));
   const auto depth = static_cast<double>(round_up(strategy.part_depth, tile.depth));
   // A slice takes a trip to memory at least, and a unit needs many threads to issue in every cycle.
   const double busy = (std::max({issued, read, fetched}) + 0.5 * std::min(issued, read)) *
-                      (1 + 48 / (threads * std::min(together, in_turn)));
+                      (1 + 96 / (threads * std::min(together, in_turn)));
   const double cycles = std::max(in_turn * busy, std::ceil(in_turn / together) * 900 / tile.depth) * (depth + 24);
   return problem.with_memory_cycles(device, cycles, strategy.parts) * (strategy.through_image ? 1.01 : 1);
 }

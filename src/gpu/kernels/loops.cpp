@@ -36,13 +36,14 @@ struct Profile {
     // Registers hold this many of a thread's elements. On a CPU, more only take longer to compile.
     const int work = step.formula.cost() * step.formula.width() / 4;
     capacity = device.is_cpu ? (work > 40 ? 4 : 8) : work > 120 ? 8 : work > 60 || step.formula.width() == 8 ? 32 : 64;
-    lanes = static_cast<int>(
-        std::gcd<int64_t>(step.extents.back(), std::min({widest_access / narrowest, capacity / 2, 8})));
+    most_lanes = std::min({widest_access / narrowest, capacity / 2, 8});
+    lanes = static_cast<int>(std::gcd<int64_t>(step.extents.back(), most_lanes));
   }
 
   int64_t elements, length;
   int narrowest = 4;  ///< The element size of its large operands.
-  int passes, capacity, lanes;
+  int passes, capacity, most_lanes;
+  int lanes;  ///< The most that divide the last axis.
 };
 
 /// A block's threads share 64K registers.
@@ -63,6 +64,14 @@ class Planner {
         offer_along(lanes);
       else
         offer_across({.columns = step_.reduced(), .lanes = lanes});
+    }
+    const bool has_plain_rows = step_.reduced() ? step_.reduced() == 1U << last_ : last_ == 0;
+    const std::optional<Operand> main = peeled_operand(step_);
+    if (has_plain_rows && main && step_.extents[last_] >= int64_t{4} * profile_.most_lanes &&
+        !step_.as<ops::Loops>()->summed_outputs &&
+        main->width(last_, profile_.lanes) < std::min(profile_.most_lanes, widest_access / size_of(main->dtype))) {
+      peels_ = true;
+      step_.reduced() ? offer_along(profile_.most_lanes) : offer_maps(profile_.most_lanes);
     }
     return std::move(offers_);
   }
@@ -123,14 +132,17 @@ class Planner {
           tiling.column_threads = threads / tiling.row_threads;
           tiling.items = items;
           tiling.streams = step_.reduced() && tiling.span() < columns;
-          offer(tiling);
+          offer(tiling, width < inner && inner % width != 0 ? 1.05 : 1);
         }
     }
   }
 
   void offer(LoopsTiling tiling, double factor = 1) {
     const int held = tiling.lanes * tiling.items, threads = tiling.threads();
-    if (held > profile_.capacity || threads > device_.max_threads) return;
+    tiling.peels = peels_;
+    if (held > profile_.capacity || threads > device_.max_threads ||
+        (peels_ && tiling.column_threads < 2 * tiling.lanes))
+      return;
     LoopsShape shape(step_, tiling);
     if (step_.reduced() && !shape.is_along && threads * tiling.lanes * step_.formula.width() > device_.local_bytes / 2)
       return;
@@ -152,11 +164,11 @@ class Planner {
     // Such threads have much to do besides their elements, or none beside them to cover their waits.
     const bool is_wide = tiling.cluster > 1 || (tiling.streams && !shape.is_along);
     // A small step is over after one trip to memory, which is shortest with little in each thread.
-    const double ideal_bytes =
-        std::clamp(static_cast<double>(profile_.elements) * profile_.narrowest / full_device, 4.0,
-                   is_wide                              ? 128.0
-                   : step_.reduced() || !shape.is_along ? 64.0
-                                                        : 32.0);
+    const double ideal_bytes = std::clamp(
+        static_cast<double>(profile_.elements) * profile_.narrowest / full_device, 4.0,
+        is_wide                                                                                          ? 128.0
+        : step_.reduced() || tiling.has_adjacent_items || (!shape.is_along && step_.formula.cost() > 12) ? 64.0
+                                                                                                         : 32.0);
 
     double cost = 1 + 0.4 * (padded / static_cast<double>(shape.rows * shape.columns) - 1);
     cost *= 1 + 0.08 * octaves(bytes * tiling.items, ideal_bytes);
@@ -176,6 +188,8 @@ class Planner {
       cost *= 1 + 0.1 * octaves_below(tiling.items * profile_.narrowest, 16);
     }
     if (step_.reduced() && tiling.column_threads > (shape.is_along && device_.is_cuda() ? warp : 1)) cost *= 1.03;
+    // Each item takes registers for its place, and each lane across the rows for its sums.
+    if (tiling.items > 16 || (tiling.streams && !shape.is_along && tiling.lanes > 4)) cost *= 1.25;
     if (tiling.streams) {
       cost *= 1.02 + 0.4 * (profile_.passes - 1);
       // Trips to memory that follow one another show when too few threads are waiting.
@@ -190,6 +204,7 @@ class Planner {
   const Step& step_;
   const Profile profile_;
   const int last_;
+  bool peels_ = false;
   std::vector<std::pair<LoopsTiling, double>> offers_;
 };
 
@@ -270,15 +285,17 @@ Candidates loops_candidates(const Driver& driver, const Step& step) {
   Candidates candidates;
   for (const auto& [tiling, cost] : Planner(driver.capabilities, step).tilings()) {
     const bool is_flat = !step.reduced() && tiling.columns == axes_between(0, step.extents.size());
-    candidates.push_back({text("lanes={} items={} threads={}x{}{}{}", tiling.lanes, tiling.items, tiling.row_threads,
-                               tiling.column_threads, tiling.cluster > 1 ? text(" cluster={}", tiling.cluster) : "",
-                               step.reduced() ? (tiling.streams ? " streamed" : " held")
-                               : is_flat      ? " flat"
-                                              : " tiled"),
-                          cost, [&driver, &step, tiling = tiling](Routine& routine) {
-                            if (tiling.summing_blocks) return write_with_summed_outputs(routine, driver, step, tiling);
-                            routine.launches.push_back(write_loops(driver, step, tiling));
-                          }});
+    candidates.push_back(
+        {text("lanes={} items={} threads={}x{}{}{}", tiling.lanes, tiling.items, tiling.row_threads,
+              tiling.column_threads,
+              (tiling.cluster > 1 ? text(" cluster={}", tiling.cluster) : "") + (tiling.peels ? " peeled" : ""),
+              step.reduced() ? (tiling.streams ? " streamed" : " held")
+              : is_flat      ? " flat"
+                             : " tiled"),
+         cost, [&driver, &step, tiling = tiling](Routine& routine) {
+           if (tiling.summing_blocks) return write_with_summed_outputs(routine, driver, step, tiling);
+           routine.launches.push_back(write_loops(driver, step, tiling));
+         }});
   }
   return candidates;
 }

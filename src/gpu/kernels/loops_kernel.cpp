@@ -8,13 +8,25 @@ namespace {
 using expr::Op;
 using expr::Reducer;
 
+Operands operands_of(const ops::Step& step, const LoopsTiling& tiling) {
+  Operands operands(step);
+  if (!tiling.peels) return operands;
+  const Dims aligned = peeled_operand(step)->strides;
+  for (auto* list : {&operands.inputs, &operands.outputs})
+    for (Operand& operand : *list) {
+      operand.has_shifted_runs = operand.strides == aligned;
+      if (!operand.has_shifted_runs) operand.alignment = size_of(operand.dtype);
+    }
+  return operands;
+}
+
 class LoopsWriter {
  public:
   LoopsWriter(const Driver& driver, const ops::Step& step, const LoopsTiling& tiling)
       : step_(step),
         tiling_(tiling),
         shape_(step, tiling),
-        operands_(step),
+        operands_(operands_of(step, tiling)),
         depths_(step.formula.reduction_depths()),
         w_(driver, step, step.reduced() ? "reduce" : "map", tiling.threads()),
         printer_(w_, step.formula, step.extents, operands_.inputs, has_rough_outputs(step)),
@@ -52,6 +64,7 @@ class LoopsWriter {
   struct Item {
     Place place;
     Code column, in_row;
+    int lanes() const { return place.back().run; }
   };
 
   /// Rows on axes outside the columns' come first, if they start tiles of their own.
@@ -70,7 +83,12 @@ class LoopsWriter {
       row_ = w_.index("{} ? {} : 0", is_row_, row_);
     }
     first_column_ = w_.product(column_tile, int64_t{tiling_.items} * tiling_.column_threads);
-    if (!tiling_.streams) start_loads(items_from(first_column_));
+    if (tiling_.peels) {
+      head_ = w_.index("-{} & {}", offset_of(w_, step_.extents, *peeled_operand(step_), {{shape_.row_axes, row_}}),
+                       tiling_.lanes - 1);
+      runs_ = w_.index("({} - {}) / {}", w_.size(step_.extents.back()), head_, tiling_.lanes);
+    }
+    if (!tiling_.streams) start_loads(held_items());
     for (int depth = 1; depth <= std::ranges::max(depths_); ++depth) reduce(depth);
 
     std::vector<int> of_rows, of_elements;
@@ -81,6 +99,7 @@ class LoopsWriter {
     }
     if (!of_elements.empty()) sweep([&](const std::vector<Item>& items) { store(items, of_elements); });
     const Code is_first = w_.let("bool", "{} + {} == 0", first_column_, column_thread_);
+    head_ = "0";
     if (!of_rows.empty()) store({{place_at("0"), "0", is_first}}, of_rows);
   }
 
@@ -111,23 +130,40 @@ class LoopsWriter {
 
   Place place_at(const Code& column, int run = 1, int at = 0) {
     if (shape_.is_along)
-      return {{shape_.row_axes, row_}, {shape_.column_axes, w_.product(column, tiling_.lanes), tiling_.lanes}};
+      return {{shape_.row_axes, row_},
+              {shape_.column_axes, w_.sum(head_, w_.product(column, tiling_.lanes)), tiling_.lanes}};
     return {{shape_.column_axes, column, run, at}, {shape_.row_axes, w_.product(row_, tiling_.lanes), tiling_.lanes}};
   }
 
   std::vector<Item> items_from(const Code& first) {
     const bool adjacent = tiling_.has_adjacent_items, as_run = adjacent && shape_.columns % tiling_.items == 0;
-    const bool is_whole = shape_.columns % tiling_.span() == 0;
+    const bool is_whole = shape_.columns % tiling_.span() == 0 && !tiling_.peels;
     const Code start = w_.sum(first, w_.product(column_thread_, adjacent ? tiling_.items : 1));
     std::vector<Item> items;
     for (int item = 0; item < tiling_.items; ++item) {
       Code column = w_.sum(start, as_run ? 0 : adjacent ? item : item * tiling_.column_threads), in_row;
       if (!is_whole) {
-        in_row = w_.let("bool", "{} < {}", column, w_.size(shape_.columns));
+        in_row = w_.let("bool", "{} < {}", column, tiling_.peels ? runs_ : w_.size(shape_.columns));
         column = w_.index("{} ? {} : 0", in_row, column);
       }
       items.push_back({as_run ? place_at(column, tiling_.items, item) : place_at(column), column, in_row});
     }
+    return items;
+  }
+
+  /// The element before or after a peeled row's runs that the thread takes, if any.
+  Item end_item() {
+    const Code member = w_.sum(first_column_, column_thread_);
+    const Code column = w_.index("{0} < {1} ? {0} : {0} + {2} * {3}", member, head_, runs_, tiling_.lanes);
+    const int64_t length = step_.extents.back();
+    return {{{shape_.row_axes, row_}, {shape_.column_axes, w_.or_zero(column, length)}},
+            column,
+            w_.is_below(column, w_.size(length))};
+  }
+
+  std::vector<Item> held_items() {
+    std::vector<Item> items = items_from(first_column_);
+    if (tiling_.peels) items.push_back(end_item());
     return items;
   }
 
@@ -142,7 +178,8 @@ class LoopsWriter {
   }
 
   void sweep(const std::function<void(const std::vector<Item>&)>& visit) {
-    if (!tiling_.streams) return visit(items_from(first_column_));
+    if (!tiling_.streams) return visit(held_items());
+    if (tiling_.peels) visit({end_item()});
     const Writer::Scope chunks = w_.block("for (Index first = {}; first < {}; first += {})", first_column_,
                                           w_.size(shape_.columns), tiling_.span());
     visit(items_from("first"));
@@ -165,7 +202,7 @@ class LoopsWriter {
     Codes totals(totals_.size());
     for (const Item& item : items) {
       Codes parts(totals_.size());
-      for (int lane = 0; lane < tiling_.lanes; ++lane) add(parts[slot_of(lane)], term(item, lane));
+      for (int lane = 0; lane < item.lanes(); ++lane) add(parts[slot_of(lane)], term(item, lane));
       for (size_t slot = 0; slot < parts.size(); ++slot)
         add(totals[slot], item.in_row.empty()
                               ? parts[slot]
@@ -201,7 +238,7 @@ class LoopsWriter {
     const std::string_view name = type_name(type);
     Code valid = "0";
     for (const Item& item : items) valid += " + " + (item.in_row.empty() ? "1" : item.in_row);
-    const Code count = w_.let(name, "({})(({}) * {})", name, valid, shape_.is_along ? tiling_.lanes : 1);
+    const Code count = w_.let(name, "({})(({}) * {})", name, valid, shape_.is_along ? items[0].lanes() : 1);
     const Code inverse = w_.let(name, "1 / fmax({}, ({})1)", count, name);
     const Code share = w_.variable(name, text("{0} / fmax({0} + {1}, ({2})1)", count, moments.count, name));
     Codes means = fold_node(items, {Reducer::sum, type}, node);
@@ -259,10 +296,9 @@ class LoopsWriter {
 
   Codes spread(const expr::Node& node, Codes means, const Moments& moments) {
     const std::string_view name = type_name(node.type);
-    const Code count = w_.size(shape_.columns * (shape_.is_along ? tiling_.lanes : 1));
+    const Code count = w_.size(element_count(permuted(step_.extents, shape_.column_axes)));
     for (Code& mean : means) mean = w_.let(name, "{} / ({}){}", mean, name, count);
-    Codes squares =
-        tiling_.streams ? Codes() : squares_about(items_from(first_column_), node.type, node.args[0], means);
+    Codes squares = tiling_.streams ? Codes() : squares_about(held_items(), node.type, node.args[0], means);
     for (size_t slot = 0; slot < moments.means.size(); ++slot) {
       const Code distance = w_.variable(name, text("{} - {}", moments.means[slot], means[slot]));
       squares.push_back(text("fma({0} * {1}, {0}, {2})", distance, moments.count, moments.squares[slot]));
@@ -276,7 +312,7 @@ class LoopsWriter {
       for (int output : outputs) {
         values.emplace_back();
         const bool has_lanes = operands_.outputs[output].strides.back() != 0;
-        for (int lane = 0; lane < (has_lanes ? tiling_.lanes : 1); ++lane)
+        for (int lane = 0; lane < (has_lanes ? item.lanes() : 1); ++lane)
           values.back().push_back(value(step_.formula.results[output], item, lane));
       }
     auto next = values.begin();
@@ -312,6 +348,7 @@ class LoopsWriter {
   std::vector<Printer::Given> totals_;
   std::map<int, Codes> column_sums_;
   Code row_thread_, column_thread_, row_, is_row_, first_column_;
+  Code head_ = "0", runs_;  ///< Of a peeled row: the elements before its first run, and how many runs follow.
 };
 
 }  // namespace
@@ -325,6 +362,14 @@ LoopsShape::LoopsShape(const ops::Step& step, const LoopsTiling& tiling)
       row_tiles(ceil_div(rows, tiling.row_threads)),
       column_tiles(step.reduced() ? tiling.cluster : ceil_div(columns, tiling.span())),
       blocks(tiling.summing_blocks ? tiling.summing_blocks : row_tiles * column_tiles) {}
+
+std::optional<Operand> peeled_operand(const ops::Step& step) {
+  for (const Operand& input : Operands(step).inputs)
+    if (input.strides.back() == 1 && input.alignment == widest_access &&
+        distinct_bytes(step.inputs[input.number], step.extents) == element_count(step.extents) * size_of(input.dtype))
+      return input;
+  return std::nullopt;
+}
 
 Launch write_loops(const Driver& driver, const ops::Step& step, const LoopsTiling& tiling) {
   return LoopsWriter(driver, step, tiling).write();

@@ -19,6 +19,10 @@ struct LoopsTiling {
   /// own sums, one row of the output further on.
   int64_t summing_blocks = 0;
 
+  /// For rows on the last axis alone that are not whole aligned runs: the runs start where `peeled_operand` is aligned,
+  /// and the first threads each take one of the elements that are left at the ends.
+  bool peels = false;
+
   int threads() const { return row_threads * column_threads; }
   /// The runs of a row that a block, or a cluster, takes at once.
   int64_t span() const { return int64_t{items} * column_threads * cluster; }
@@ -33,6 +37,9 @@ struct LoopsShape {
   int64_t rows, columns;  ///< In runs.
   int64_t row_tiles, column_tiles, blocks;
 };
+
+/// The large input that peeling would align, if there is one.
+std::optional<Operand> peeled_operand(const ops::Step& step);
 
 /// The step's axes are simplified.
 Launch write_loops(const Driver& driver, const ops::Step& step, const LoopsTiling& tiling);

@@ -28,7 +28,7 @@ Code in_memory(Writer& writer, const Operand& operand, const Code& offset, std::
 int Operand::width(int axis, int64_t run) const {
   if (strides[axis] != 1) return 1;
   int64_t count = std::gcd<int64_t>(run, alignment / size_of(dtype));
-  for (int other = 0; other < strides.size(); ++other)
+  for (int other = 0; other < strides.size() && !has_shifted_runs; ++other)
     if (other != axis) count = std::gcd(count, strides[other]);
   return static_cast<int>(count);
 }

@@ -14,6 +14,7 @@ struct Operand {
   Dims strides;
   int alignment = 1;
   bool through_image = false;
+  bool has_shifted_runs = false;  ///< Whether the kernel starts each row's runs wherever this is aligned.
 
   /// How many elements one access can take along an axis, out of runs that start at multiples of `run`.
   int width(int axis, int64_t run) const;

@@ -1,4 +1,5 @@
-// A few rows of 16-bit floats times quantized weights, which go from memory to the tensor cores through registers alone.
+// A few rows of 16-bit floats times quantized weights, which go from memory to the tensor cores through registers
+// alone.
 #pragma once
 
 #include "gpu/routine.hpp"

@@ -194,8 +194,9 @@ double cycles_of(const Capabilities& device, const AttentionProblem& problem, co
       static_cast<double>(ceil_div(problem.heads * s.parts * ceil_div(problem.rows, s.rows()), device.units));
   const double products = s.keys * (static_cast<double>(round_up(problem.depth, 16)) + 64 * s.value_panels) / 32;
   const double softmax = s.keys * (5 + problem.nest.score.cost() / 2.0) + 32 * s.value_panels + 250;
-  const double round = std::max({s.groups * products + 0.25 * softmax, s.groups * softmax * 0.8,
-                                 0.6 * products + softmax, (s.key_bytes() + s.value_bytes()) / 40.0}) *
+  const double round = std::max({s.groups * products + (s.groups == 3 ? 0.25 : 0.3) * softmax,
+                                 s.groups * softmax * (s.groups == 3 ? 0.68 : 0.8), 0.6 * products + softmax,
+                                 (s.key_bytes() + s.value_bytes()) / 40.0}) *
                        (s.takes_turns ? 1.01 : 1);
   return waves * (static_cast<double>(ceil_div(s.part_keys, s.keys)) * round + 1500) + 2500 +
          (s.parts > 1 ? 4000 + 300 * waves : 0);

@@ -284,11 +284,17 @@ double cycles_of(const Capabilities& device, const Contraction& problem, const S
   const double cycles = s.teamwork == Teamwork::in_turns
                             ? waves * std::max(main_loop + 100, (main_loop + 2 * issued + 600) / 2) + 1.5 * issued + 650
                             : waves * (main_loop + (s.groups() == 2 ? 2.4 : 1.7) * issued + 700);
-  // The most sums leave few registers for an epilogue's inputs to be under way in.
+  // The most sums leave few registers for an epilogue's inputs, and a width between panels writes parts of lines.
   const bool is_cramped = s.bands * s.columns > 192 && problem.step.inputs.size() > 2;
-  return problem.with_memory_cycles(device, cycles + 1800, s.parts) * (is_cramped ? 1.06 : 1) *
-             (s.cluster > 1 ? 1.03 : 1) +
-         (s.cluster > 1 ? 1200 : 0);
+  const double ragged = s.columns > 64 && s.columns % 64 != 0 ? 0.8 * waves * issued : 0;
+  // Blocks in a cluster wait for each other, which pays where B comes from memory.
+  const ops::Source& b = problem.step.sources[1];
+  const double coupling = s.cluster == 1                            ? 1
+                          : problem.geometry                        ? 1.12
+                          : distinct_bytes(b, b.shape) > (24 << 20) ? 0.97
+                                                                    : 1.03;
+  return (problem.with_memory_cycles(device, cycles + 1800, s.parts) + ragged) * (is_cramped ? 1.06 : 1) * coupling +
+         (s.cluster > 1 ? 600 : 0);
 }
 
 }  // namespace

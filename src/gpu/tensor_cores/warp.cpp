@@ -60,7 +60,8 @@ void await_copies(Writer& w, int pending) {
   w.line(R"(asm volatile("cp.async.wait_group {};" ::: "memory");)", pending);
 }
 
-void multiply(Writer& w, const TensorTypes& types, const Code& sums, int first, const Code& a, const Code& b_low, const Code& b_high) {
+void multiply(Writer& w, const TensorTypes& types, const Code& sums, int first, const Code& a, const Code& b_low,
+              const Code& b_high) {
   w.define(text(R"(FUNCTION void multiply({0}* d, uint4 a, uint b0, uint b1) {{
   asm("mma.sync.aligned.m16n8k{1}.row.col.{2}.{3}.{4}.{2} {{%0, %1, %2, %3}}, {{%4, %5, %6, %7}}, {{%8, %9}}, {{%0, %1, %2, %3}};"
       : "+{5}"(d[0]), "+{5}"(d[1]), "+{5}"(d[2]), "+{5}"(d[3]) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
@@ -70,7 +71,8 @@ void multiply(Writer& w, const TensorTypes& types, const Code& sums, int first, 
   w.line("multiply({} + {}, {}, {}, {});", sums, first, a, b_low, b_high);
 }
 
-void multiply_fragments(Writer& w, const TensorTypes& types, const Code& sums, int first, const Code& a, const Code& b) {
+void multiply_fragments(Writer& w, const TensorTypes& types, const Code& sums, int first, const Code& a,
+                        const Code& b) {
   multiply(w, types, sums, first, a, b + ".x", b + ".z");
   multiply(w, types, sums, first + 4, a, b + ".y", b + ".w");
 }

@@ -30,7 +30,8 @@ void commit_copies(Writer& writer);
 void await_copies(Writer& writer, int pending);
 
 /// Adds the product of 16 rows and 8 columns to 4 sums, from `first` on.
-void multiply(Writer& writer, const TensorTypes& types, const Code& sums, int first, const Code& a, const Code& b_low, const Code& b_high);
+void multiply(Writer& writer, const TensorTypes& types, const Code& sums, int first, const Code& a, const Code& b_low,
+              const Code& b_high);
 /// Adds a 16 by 16 product to 8 sums, from `first` on.
 void multiply_fragments(Writer& writer, const TensorTypes& types, const Code& sums, int first, const Code& a,
                         const Code& b);
