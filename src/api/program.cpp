@@ -77,6 +77,7 @@ class Program::Impl {
   /// With no `given` outputs, the plan chooses their layouts.
   std::shared_ptr<const Planned> plan_for(Views views, const Views* given, const RunOptions& run_options) const {
     require(views.size() == inputs.size(), "given {} inputs, expected {}", views.size(), inputs.size());
+    if (driver_ && gpu::is_forked()) gpu::driver_of(device);  // Refuses, and says why.
     const int threads = driver_ ? 1 : thread_count(run_options);
     Key key;
     key << threads;
@@ -100,7 +101,6 @@ class Program::Impl {
     std::vector<StepInfo> logged;
     std::vector<StepInfo>* profile = run_options.profile ? run_options.profile : verbose_ ? &logged : nullptr;
     if (driver_) {
-      gpu::driver_of(device);  // Refuses a forked child.
       check_buffers("input", inputs, input_views);
       check_buffers("output", outputs, output_views);
       if (!run_options.profile && profile && driver_->check_queue(run_options.queue)) profile = nullptr;

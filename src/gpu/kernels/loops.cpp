@@ -174,7 +174,7 @@ class Planner {
     cost *= 1 + 0.08 * octaves(bytes * tiling.items, ideal_bytes);
     cost *= 1 + 0.1 * octaves_below(bytes, std::min(ideal_bytes, 16.0));
     cost *= 1 + 0.02 * octaves(threads, 256);
-    cost *= 1 + 0.03 * std::log2(tiling.cluster);
+    if (tiling.cluster > 1) cost *= 1.06 + 0.02 * std::log2(tiling.cluster);
     // A unit that holds one block of a cluster idles whenever that waits for the others.
     if (tiling.cluster > 1 && threads * (tiling.lanes * tiling.items + 24) > 32768) cost *= 1.4;
     if (tiling.cluster > 1 && tiling.row_threads == 1 && step_.inputs.size() > 4) cost *= 1.05;
