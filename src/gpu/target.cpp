@@ -35,6 +35,7 @@ class GpuTarget final : public graph::Target {
   bool sums_over_rows(const Step& fused) const override {
     Step simple = fused;
     simplify_axes(simple);
+    simple.alignments.assign(scratch_operand(simple), 1);
     return can_sum_over_rows(driver_.capabilities, simple);
   }
 
