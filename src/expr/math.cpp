@@ -37,9 +37,14 @@ Expr polynomial(Expr x, const Coefficients& coefficients) {
   return sum;
 }
 
+/// For a divisor that is NaN or far from 0 and infinity, so that a target may multiply by its reciprocal.
+Expr moderate_quotient(Expr a, Expr b) {
+  return a.formula->add({Op::div, a.type(), {static_cast<int16_t>(a.id), static_cast<int16_t>(b.id), -1}, 1});
+}
+
 Expr rational(Expr x, const Coefficients& numerator, const Coefficients& denominator) {
   const Expr top = polynomial(x, numerator);
-  return top / polynomial(x, denominator);
+  return moderate_quotient(top, polynomial(x, denominator));
 }
 
 Coefficients series(int count, double (*term)(int k)) {
@@ -314,7 +319,7 @@ Expr sigmoid(Expr x) {
   // 2^n / (2^n + e^-rest), with both scaled up so that the quotient can be denormal.
   const auto [shift, lowest] = denormal_range(x);
   const auto [power, rest] = split_precisely(clamp(x, lowest, 40), ln2, shift);
-  return power / (power + small_exp(rest, short_exp_slope(x), std::ldexp(1, shift), -1));
+  return moderate_quotient(power, power + small_exp(rest, short_exp_slope(x), std::ldexp(1, shift), -1));
 }
 
 Expr softplus(Expr x) {

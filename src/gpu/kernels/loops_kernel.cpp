@@ -36,9 +36,12 @@ class LoopsWriter {
     // Left alone, the compiler takes registers that more threads would use better.
     const int held =
         tiling.lanes * (tiling.items * (tiling.summing_blocks ? 3 : 1) + (step.reduced() && !shape_.is_along ? 2 : 0));
-    const int registers = (held + (tiling.peels ? 28 : 16) + 4 * static_cast<int>(step.inputs.size())) * step.formula.width() / 4;
+    const int registers =
+        (held + (tiling.peels ? 28 : 16) + 4 * static_cast<int>(step.inputs.size())) * step.formula.width() / 4;
     w_.resident_blocks =
-        std::clamp(65536 / (static_cast<int>(round_up(tiling.threads(), tiling.threads() > 128 ? 128 : warp)) * std::max(registers, 48)), 1, 16);
+        std::clamp(65536 / (static_cast<int>(round_up(tiling.threads(), tiling.threads() > 128 ? 128 : warp)) *
+                            std::max(registers, 48)),
+                   1, 16);
   }
 
   Launch write() {

@@ -244,7 +244,8 @@ double cost_of(const Capabilities& device, const ops::Step& step, const Patch& p
   const double registers = held + weights * patch.lanes * (last > 0 && patch.outputs[last - 1] > 1 ? 0.6 : 0.1) + 32;
   const double waiting = static_cast<double>(element_count(patch_counts(step, patch))) / device.units;
   const double resident = std::min({65536 / registers, 2048.0, waiting});
-  const double scattering = !has_channel_threads ? 1 + 0.12 * spacing + held / 200 : 1 + 0.07 * std::max(std::log2(8.0 / (patch.lanes * size)), 0.0);
+  const double scattering = !has_channel_threads ? 1 + 0.12 * spacing + held / 200
+                                                 : 1 + 0.07 * std::max(std::log2(8.0 / (patch.lanes * size)), 0.0);
   return scattering * std::max(waiting, 128.0) * (std::max(issued, served) + 0.2 * std::min(issued, served)) *
          (1 + 240 / std::max(resident, 128.0));
 }

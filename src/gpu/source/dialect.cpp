@@ -30,6 +30,7 @@ FUNCTION uint to_bf16_pair(float low, float high) { return to_bf16(low) | to_bf1
 FUNCTION float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 FUNCTION float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 FUNCTION float quick_divide(float a, float b) { return a / b; }
+FUNCTION float quick_reciprocal(float x) { return 1 / x; }
 FUNCTION float quick_exp(float x) { return exp(x); }
 )";
 
@@ -77,6 +78,7 @@ FUNCTION float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 #endif
 FUNCTION float quick_divide(float a, float b) {
   float x; asm("div.full.f32 %0, %1, %2;" : "=f"(x) : "f"(a), "f"(b)); return x; }
+FUNCTION float quick_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 FUNCTION float quick_exp(float x) {
   float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504f)); return y; }
 )";

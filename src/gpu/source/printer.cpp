@@ -169,6 +169,8 @@ Code Printer::operation(int id, const Code& a, const Code& b, const Code& c) {
     case Op::div:
       if (is_integer(type))
         return text("{1} == 0 ? 0 : {1} == -1 ? {2} : {0} / {1}", a, b, from_bits(type, "0 - " + to_bits(type, a)));
+      // Math functions mark a divisor that is far from 0 and infinity.
+      if (type == f32 && may_be_rough_[id] && node.bits == 1) return text("{} * quick_reciprocal({})", a, b);
       // A plain quotient of two tensors is still rounded correctly.
       return text(type == f32 && may_be_rough_[id] && formula_.nodes[node.args[1]].op >= Op::add
                       ? "quick_divide({}, {})"

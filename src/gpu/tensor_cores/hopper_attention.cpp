@@ -71,7 +71,8 @@ class HopperWriter {
 
   /// Causal rows see ever more keys, so the blocks go through each round the other way, and the longest come first.
   Work work() {
-    const Code tile = w_.index("{0} - round * {1} - (round & 1 ? {1} - 1 - BLOCK : BLOCK)", w_.size(element_count(tiles_) - 1), w_.size(blocks_));
+    const Code tile = w_.index("{0} - round * {1} - (round & 1 ? {1} - 1 - BLOCK : BLOCK)",
+                               w_.size(element_count(tiles_) - 1), w_.size(blocks_));
     w_.line("if ({} < 0) break;", tile);
     const Codes index = w_.unravel(tile, tiles_);
     const Code first_row = w_.product(index[2], s_.rows()), first_key = w_.product(index[1], w_.size(s_.part_keys));
@@ -195,10 +196,10 @@ double cycles_of(const Capabilities& device, const AttentionProblem& problem, co
       static_cast<double>(ceil_div(problem.heads * s.parts * ceil_div(problem.rows, s.rows()), device.units));
   const double products = s.keys * (static_cast<double>(round_up(problem.depth, 16)) + 64 * s.value_panels) / 32;
   const double softmax = s.keys * (5 + problem.nest.score.cost() / 2.0) + 32 * s.value_panels + 250;
-  const double round = std::max({s.groups * (products + 0.13 * softmax),
-                                 s.groups * softmax * (s.groups == 3 ? 0.68 : 0.8), 0.6 * products + softmax,
-                                 (s.key_bytes() + s.value_bytes()) / 40.0}) *
-                       (s.takes_turns ? 1.01 : 1) * (s.keys < 128 ? 1.05 : 1);
+  const double round =
+      std::max({s.groups * (products + 0.13 * softmax), s.groups * softmax * (s.groups == 3 ? 0.68 : 0.8),
+                0.6 * products + softmax, (s.key_bytes() + s.value_bytes()) / 40.0}) *
+      (s.takes_turns ? 1.01 : 1) * (s.keys < 128 ? 1.05 : 1);
   return waves * (static_cast<double>(ceil_div(s.part_keys, s.keys)) * round + 1500) + 2500 +
          (s.parts > 1 ? 4000 + 300 * waves : 0);
 }

@@ -290,7 +290,7 @@ double cycles_of(const Capabilities& device, const Contraction& problem, const S
   // Blocks in a cluster wait for each other, which pays where B comes from memory.
   const ops::Source& b = problem.step.sources[1];
   const double coupling = s.cluster == 1                            ? 1
-                          : problem.geometry ? 1.25
+                          : problem.geometry                        ? 1.25
                           : distinct_bytes(b, b.shape) > (24 << 20) ? 0.97
                                                                     : 1.03;
   return (problem.with_memory_cycles(device, cycles + 1800, s.parts) + ragged) * (is_cramped ? 1.06 : 1) * coupling +
