@@ -19,6 +19,7 @@ void add_target(CLI::App& app, Target& target) {
   app.add_option("-t,--threads", target.options.threads, "The most threads to use; by default, every core")
       ->check(CLI::Range(0, 4096));
   app.add_flag("--direct", target.options.direct_arithmetic, "Convolve by the definition, with no Winograd transform");
+  app.add_flag("--tf32", target.options.allow_tf32, "On a GPU: let tensor cores multiply f32 at 10 bits of fraction");
   app.add_flag("--tune", target.options.tune, "On a GPU: time each step's strategies, and remember the quickest");
   app.add_option("--strategy", target.options.strategy, "On a GPU: words from a plan, for each step that has them")
       ->type_name("WORDS");

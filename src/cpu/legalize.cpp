@@ -90,6 +90,41 @@ void swap_operands(Step& step) {
   if (fits) step = std::move(swapped);
 }
 
+/// Whether a product has a few rows and one unpacked B whose depth is contiguous. As tiles, those would leave most
+/// lanes idle.
+bool suits_dot_products(const Step& step) {
+  if (!step.as<ops::Matmul>() || step.as<ops::Matmul>()->coding || !is_float(step.sum_type())) return false;
+  const int last = step.extents.size() - 1;
+  const Source &a = step.sources[0], &b = step.sources[1];
+  const int64_t rows = element_count(step.extents) / step.extents[last];
+  return !b.packed && rows <= std::max(machine().lanes() / 2, 4) && a.shape[last] >= 8 * int64_t{machine().lanes()} &&
+         a.strides[last] == 1 && b.strides[last - 1] == 1 && b.shape[last] > rows &&
+         distinct_bytes(b, subrange(b.shape, 0, last - 1)) == size_of(b.dtype);
+}
+
+/// One reduction reads each of B's columns once for all the rows, and a map applies the epilogue.
+void add_dot_products(ops::Schedule& schedule, Step step) {
+  const int last = step.extents.size() - 1;
+  const Source &a = step.sources[0], &b = step.sources[1];
+  const Access sums = schedule.temporary(step.sum_type(), step.extents, identity_order(last + 1));
+  Step dots{
+      ops::Loops{2}, {b.shape[last], a.shape[last]}, {}, {}, {{b.buffer, b.dtype, b.offset, {b.strides[last], 1}}}, {},
+      step.nodes};
+  const Dims rows = subrange(step.extents, 0, last);
+  Dims row = Dims::filled(last, 0);
+  do {
+    const int operand = operand_number(dots.inputs, {a.buffer, a.dtype, a.offset + offset_of(row, a.strides), {0, 1}});
+    dots.formula.results.push_back(
+        reduce(expr::Reducer::sum, dots.formula.load(operand, a.dtype) * dots.formula.load(0, b.dtype)).id);
+    dots.outputs.push_back({sums.buffer, sums.dtype, offset_of(row, sums.strides), {1, 0}});
+  } while (next_index(row, rows));
+  add_loops(schedule, std::move(dots));
+  step.nest = ops::Loops{};
+  step.sources.clear();
+  step.inputs[0] = sums;
+  add_loops(schedule, std::move(step));
+}
+
 void legalize_matmul(ops::Schedule& schedule, Step& step) {
   const auto last = [&] { return step.extents.size() - 1; };
   const auto spans_first_cache = [&](const Source& source, int axis) {
@@ -165,6 +200,7 @@ void Legalizer::add(ops::Schedule& schedule, Step step) const {
 
 void Legalizer::add_legal_steps(ops::Schedule& schedule, Step step) const {
   if (step.as<ops::Loops>()) return add_loops(schedule, std::move(step));
+  if (suits_dot_products(step)) return add_dot_products(schedule, std::move(step));
   if (step.as<ops::Attention>()) {
     for (Source& source : std::span(step.sources).first(3))
       if (!is_contiguous(source, step.extents.size() - 1))

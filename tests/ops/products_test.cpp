@@ -25,6 +25,17 @@ TEST(Matmul, TransposedOperandsAndResult) {
   });
 }
 
+TEST(Matmul, AFewRowsByTransposedWeights) {
+  for_each_seed(30, [](Random& random) {
+    const DType type = random.float_type();
+    const int64_t depth = random.between(120, 700);
+    check(random,
+          {random.array(type, {random.size(2), random.size(5), depth}), random.array(type, {random.size(60), depth})},
+          [](const auto& x) { return matmul(x[0], transpose(x[1])); }, sum_bound,
+          {{Role::any, Role::fixed}, {}, {}, true});
+  });
+}
+
 TEST(Matmul, LargeShapes) {
   // Batch, rows, depth and columns.
   const Dims cases[] = {{1, 257, 515, 263}, {1, 1, 1100, 1301}, {1, 5, 2051, 517}, {1, 16, 769, 1025},

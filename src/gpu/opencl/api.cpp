@@ -36,7 +36,7 @@ std::vector<cl_device_id> find_devices() {
   }
   if (platforms.empty()) unsupported("OpenCL's loader finds no driver; see OCL_ICD_VENDORS and /etc/OpenCL/vendors");
   if (found.empty()) unsupported("no OpenCL driver has a device that compiles OpenCL 1.2");
-  std::ranges::stable_partition(found, [](cl_device_id device) {
+  std::stable_partition(found.begin(), found.end(), [](cl_device_id device) {
     return (info<cl_device_type>(api().device_info, device, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_GPU) != 0;
   });
   return found;

@@ -257,9 +257,11 @@ Device device_of(void* queue) {
   static std::mutex adding;
   const std::scoped_lock one_at_a_time(adding);
   auto* given = static_cast<cl_command_queue>(queue);
-  if (const std::scoped_lock lock(opened().mutex); true)
+  {
+    const std::scoped_lock lock(opened().mutex);
     for (const OpenClDriver* driver : opened().drivers)
       if (driver->serves(given)) return driver->device;
+  }
   return add_driver(Device::Kind::opencl, open_on(given));
 }
 

@@ -93,13 +93,13 @@ Code Writer::named(std::string_view type, Code value) {
 }
 
 Code Writer::variable(std::string_view type, const Code& value) {
-  const Code name = "m" + std::to_string(next_name_++);
+  Code name = "m" + std::to_string(next_name_++);
   line("{} {} = {};", type, name, value);
   return name;
 }
 
 Code Writer::array(std::string_view type, int64_t count, const Code& value) {
-  const Code name = "r" + std::to_string(next_name_++);
+  Code name = "r" + std::to_string(next_name_++);
   line("{} {}[{}];", type, name, count);
   const Scope each = unrolled("each", count);
   line("{}[each] = {};", name, value);

@@ -104,7 +104,7 @@ Ring::Ring(Writer& writer, Code barriers, int stages, int emptying_warps)
 }
 
 Code Ring::begin_filling(int bytes) const {
-  const Code full = w_.variable("uint", text("{} + 16 * {}", barriers_, stage_));
+  Code full = w_.variable("uint", text("{} + 16 * {}", barriers_, stage_));
   w_.line("await_barrier({0} + 8, {1} ^ 1), expect_bytes({0}, {2});", full, phase_, bytes);
   return full;
 }
