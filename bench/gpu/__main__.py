@@ -1,4 +1,4 @@
-"""Times Kiln on an NVIDIA GPU beside PyTorch, eager and compiled, and checks every result. See docs/gpu.md."""
+"""Times Kiln on an NVIDIA GPU beside PyTorch, eager and compiled, and checks every result."""
 
 import argparse
 import json

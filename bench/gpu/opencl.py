@@ -1,4 +1,4 @@
-"""Times f32 matmul through OpenCL beside CLBlast, and beside cuBLAS on the same card. See docs/gpu.md."""
+"""Times f32 matmul through OpenCL beside CLBlast, and beside cuBLAS on the same card. See docs/gpu-performance.md."""
 
 import ctypes
 import statistics
