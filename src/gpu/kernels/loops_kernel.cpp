@@ -38,10 +38,11 @@ class LoopsWriter {
         tiling.lanes * (tiling.items * (tiling.summing_blocks ? 3 : 1) + (step.reduced() && !shape_.is_along ? 2 : 0));
     const int registers =
         (held + (tiling.peels ? 28 : 16) + 4 * static_cast<int>(step.inputs.size())) * step.formula.width() / 4;
-    w_.resident_blocks =
-        std::clamp(65536 / (static_cast<int>(round_up(tiling.threads(), tiling.threads() > 128 ? 128 : warp)) *
-                            std::max(registers, 48)),
-                   1, 16);
+    const auto warps = static_cast<int>(ceil_div(tiling.threads(), warp));
+    w_.resident_blocks = std::clamp(2048 / (warps * std::max(registers, 48)), 1, 16);
+    // Each quarter of a unit has registers of its own, and takes whole warps.
+    while (w_.resident_blocks > 1 && 512 / ceil_div(int64_t{w_.resident_blocks} * warps, 4) < registers - 8)
+      --w_.resident_blocks;
   }
 
   Launch write() {
