@@ -210,3 +210,17 @@ def test_an_array_of_another_library_is_waited_for():
         keep_busy()
         second.fill_(2)
         assert kiln.add(first, second).get().tolist() == [3] * 50
+
+
+@pytest.mark.parametrize("strategy", ["mma", "wgmma"])
+def test_tf32_only_on_request(strategy):
+    a, b = torch.randn(1000, 520, device="cuda"), torch.randn(520, 777, device="cuda")
+    exact = a.double() @ b.double()
+
+    def error(allow_tf32):
+        result = kiln.jit(lambda x, y: x @ y, allow_tf32=allow_tf32, strategy=strategy)(a, b)
+        return float((result - exact).norm() / exact.norm())
+
+    assert error(False) < 1e-6
+    if torch.cuda.get_device_capability() >= (8, 0):
+        assert 1e-5 < error(True) < 2e-3
