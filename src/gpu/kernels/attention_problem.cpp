@@ -1,7 +1,6 @@
 #include "gpu/kernels/attention_problem.hpp"
 
 #include <cmath>
-#include <numeric>
 
 #include "expr/math.hpp"
 #include "gpu/kernels/afterword.hpp"
@@ -93,15 +92,9 @@ void AttentionProblem::write(Writer& w, const Code& head, std::span<const Row> f
             ? "false"
             : w.variable("bool", text(nest.zeros == Zeros::every_nan ? "!({} > 0)" : "{} == 0", total));
     for (const auto& [column, sums] : runs) {
-      const auto run = static_cast<int>(std::gcd(std::ssize(sums), columns));
-      for (int first = 0; first < std::ssize(sums); first += run) {
-        const Code here = w.sum(column, first);
-        results.push_back(
-            {{{head_axes, head}, {row_axes, w.or_zero(row, rows)}, {{last}, w.or_zero(here, columns), run}},
-             w.both(is_row, w.is_below(here, w.size(columns)))});
-        for (const Code& sum : std::span(sums).subspan(first, run))
-          results.back().sums.push_back(parts > 1 ? sum : text("{} ? 0 : {} * {}", is_zero, sum, factor));
-      }
+      Codes values;
+      for (const Code& sum : sums) values.push_back(parts > 1 ? sum : text("{} ? 0 : {} * {}", is_zero, sum, factor));
+      add_runs(w, results, step.extents, {head_axes, row_axes, Dims{last}}, head, row, column, values);
     }
     if (parts == 1) continue;
     // After all the sums come each row's top score and total, in pairs.

@@ -1,7 +1,5 @@
 #include "gpu/kernels/contraction_problem.hpp"
 
-#include <numeric>
-
 #include "gpu/kernels/afterword.hpp"
 
 namespace kiln::gpu {
@@ -118,14 +116,7 @@ Matrix Contraction::b(Writer& w, const Code& which, const Code& first_column) co
 
 void Contraction::add_results(Writer& w, std::vector<Results>& results, const Code& which, const Code& row,
                               const Code& column, std::span<const Code> sums) const {
-  const auto run = static_cast<int>(std::gcd(std::ssize(sums), columns));
-  for (int first = 0; first < std::ssize(sums); first += run) {
-    const Code here = w.sum(column, first);
-    results.push_back(
-        {{{batch_axes, which}, {row_axes, w.or_zero(row, rows)}, {column_axes, w.or_zero(here, columns), run}},
-         w.both(w.is_below(row, w.size(rows)), w.is_below(here, w.size(columns))),
-         {sums.begin() + first, sums.begin() + first + run}});
-  }
+  add_runs(w, results, step.extents, {batch_axes, row_axes, column_axes}, which, row, column, sums);
 }
 
 void Contraction::write(Writer& w, std::span<const Results> results, int64_t parts, const Code& part) const {

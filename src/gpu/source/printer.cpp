@@ -1,6 +1,7 @@
 #include "gpu/source/printer.hpp"
 
 #include <cmath>
+#include <numeric>
 
 #include "expr/scalar.hpp"
 
@@ -204,6 +205,18 @@ Code Printer::operation(int id, const Code& a, const Code& b, const Code& c) {
 
 bool has_rough_outputs(const ops::Step& step) {
   return std::ranges::all_of(step.outputs, [](const ops::Access& x) { return x.dtype == f16 || x.dtype == bf16; });
+}
+
+void add_runs(Writer& w, std::vector<Results>& results, const Dims& extents, const std::array<Dims, 3>& axes,
+              const Code& which, const Code& row, const Code& column, std::span<const Code> sums) {
+  const int64_t rows = element_count(permuted(extents, axes[1])), columns = extents[axes[2][0]];
+  const auto run = static_cast<int>(std::gcd(std::ssize(sums), columns));
+  for (int first = 0; first < std::ssize(sums); first += run) {
+    const Code here = w.sum(column, first);
+    results.push_back({{{axes[0], which}, {axes[1], w.or_zero(row, rows)}, {axes[2], w.or_zero(here, columns), run}},
+                       w.both(w.is_below(row, w.size(rows)), w.is_below(here, w.size(columns))),
+                       {sums.begin() + first, sums.begin() + first + run}});
+  }
 }
 
 void write_part(Writer& writer, const ops::Step& step, const Operand& array, const Code& start,

@@ -61,6 +61,10 @@ struct Results {
   Code valid;
   Codes sums;
 };
+/// Adds neighbouring sums in a row of a batch of matrices, whose axes are `axes[0]` to `axes[2]`. The sums start at a
+/// multiple of their count, and may overhang.
+void add_runs(Writer& writer, std::vector<Results>& results, const Dims& extents, const std::array<Dims, 3>& axes,
+              const Code& which, const Code& row, const Code& column, std::span<const Code> sums);
 /// Applies the step's epilogue to each, and stores them. All loads come before the first store.
 void write_epilogue(Writer& writer, const ops::Step& step, const Operands& operands, std::span<const Results> runs);
 /// Stores them as they are, `start` elements into an array that has the step's extents.
