@@ -109,7 +109,7 @@ void Runner::run(const std::shared_ptr<const graph::Plan>& plan, Views inputs, V
   int64_t next_fault = 0;
   for (size_t step = 0; step < steps.size(); ++step) {
     const size_t first = addresses.size();
-    plan->for_each_address(step, inputs, outputs, memory, [&](Address address) { addresses.push_back(address); });
+    plan->for_each_address(step, inputs, outputs, {memory}, [&](Address address) { addresses.push_back(address); });
     addresses.push_back({memory, plan->scratch_offset()});
     // In a caller's graph nobody would read a fault, so a check gets no place for one, and traps.
     const bool reports = ops::checks_elements(steps[step]) && !capture;

@@ -62,12 +62,14 @@ Plan::Plan(ops::Schedule schedule, const Target& target, int threads, const ops:
   steps_ = std::move(schedule.steps);
 }
 
-void Plan::run_step(size_t index, Views inputs, Views outputs, std::byte* workspace, Executor& executor) const {
+void Plan::run_step(size_t index, Views inputs, Views outputs, std::byte* workspace, Executor& executor,
+                    bool is_reversed) const {
   int64_t operands[max_operands], *next = operands;
-  for_each_address(index, inputs, outputs, workspace,
+  for_each_address(index, inputs, outputs, {workspace},
                    [&](Address address) { *next++ = reinterpret_cast<int64_t>(address.buffer) + address.offset; });
   const auto work = [&] {
-    static_cast<const CpuRoutine&>(routine(index)).run(operands, {executor, threads_, workspace + arena_bytes_});
+    static_cast<const CpuRoutine&>(routine(index))
+        .run(operands, {executor, threads_, workspace + arena_bytes_, is_reversed});
   };
   if (network_ && ops::checks_elements(steps_[index]))
     blamed(index, work);

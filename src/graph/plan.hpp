@@ -31,10 +31,14 @@ class Plan {
   const std::vector<ops::Step>& steps() const { return steps_; }
   const Routine& routine(size_t step) const { return *calls_[step].routine; }
   int64_t scratch_offset() const { return arena_bytes_; }
+  /// In a loop's body, the first steps may be needed only at the first turn.
+  size_t setup_steps() const { return setup_steps_; }
+  void run_step(size_t index, Views inputs, Views outputs, std::byte* workspace, Executor& executor,
+                bool is_reversed = false) const;
 
   /// Calls `visit` with each of a step's addresses, in the order of Step::for_each_access.
   template <class Visit>
-  void for_each_address(size_t step, Views inputs, Views outputs, void* workspace, Visit visit) const {
+  void for_each_address(size_t step, Views inputs, Views outputs, Address workspace, Visit visit) const {
     using Kind = ops::Buffer::Kind;
     for (const auto& [base, port, place] :
          std::span(locations_).subspan(calls_[step].first_location, calls_[step].locations)) {
@@ -42,7 +46,7 @@ class Plan {
         const View& view = (base == Kind::input ? inputs : outputs)[port];
         visit(Address{view.data, view.offset + place.offset});
       } else {
-        visit(Address{base == Kind::temporary ? workspace : place.buffer, place.offset});
+        visit(base == Kind::temporary ? Address{workspace.buffer, workspace.offset + place.offset} : place);
       }
     }
   }
@@ -66,10 +70,10 @@ class Plan {
 
   void run_steps(Views inputs, Views outputs, std::byte* workspace, Executor& executor,
                  std::vector<StepInfo>* profile) const;
-  void run_step(size_t index, Views inputs, Views outputs, std::byte* workspace, Executor& executor) const;
 
   const ops::Network* network_;
   int threads_, threaded_steps_ = 0;
+  size_t setup_steps_ = 0;
   std::vector<ops::Step> steps_;
   std::vector<Call> calls_;
   std::vector<Location> locations_;

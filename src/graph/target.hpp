@@ -17,6 +17,8 @@ struct RunContext {
   Executor& executor;
   int threads;
   std::byte* scratch;  ///< Routine::scratch_bytes for each thread.
+  /// Set at every other turn of a loop. Tasks then go last to first, and find the weights that were read last in cache.
+  bool is_reversed = false;
 };
 
 /// A step, ready to run. It holds no addresses, so steps that do the same work share one.

@@ -11,6 +11,9 @@
 
 namespace kiln::ops {
 
+class Network;
+class Schedule;
+
 /// A strided view of a buffer, in elements. With no buffer, its "addresses" are the numbers that Op::position gives.
 struct Access {
   static constexpr int no_buffer = -1;
@@ -137,8 +140,17 @@ struct IndexCheck {
   friend bool operator==(const IndexCheck&, const IndexCheck&) = default;
 };
 
+/// Extents [turns]. Runs a body's steps at each turn, with the sources as its inputs and the outputs as its own. Each
+/// of those has one stride, by which it moves from turn to turn.
+struct Repeat {
+  std::shared_ptr<const Schedule> body;
+  const Network* network = nullptr;  ///< Names the body's steps.
+  uint64_t alternating = 0;          ///< Bit i: operand i goes back and forth between two places instead.
+  friend bool operator==(const Repeat&, const Repeat&) = default;
+};
+
 struct Step {
-  std::variant<Loops, Matmul, GroupedMatmul, Convolution, Pooling, Attention, Append, Scan, IndexCheck> nest;
+  std::variant<Loops, Matmul, GroupedMatmul, Convolution, Pooling, Attention, Append, Scan, IndexCheck, Repeat> nest;
   Dims extents;  ///< Never empty of elements.
   std::vector<Source> sources;
   /// One result for each output. In any nest but Loops this is the epilogue: its operand 0 is the nest's own
@@ -149,6 +161,8 @@ struct Step {
 
   /// Set by the target: the first output lies in whole cache lines, and won't be read again while it could stay cached.
   bool may_bypass_cache = false;
+  /// Whether it belongs to a Repeat's body, and so reads the same weights again and again.
+  bool is_repeated = false;
   /// Set by a GPU target: for each access, the power of two up to 16 that its address is a multiple of.
   std::vector<int> alignments;
 
