@@ -11,3 +11,4 @@
 #include <kiln/program.hpp>
 #include <kiln/quantization.hpp>
 #include <kiln/tensor.hpp>
+#include <kiln/training.hpp>

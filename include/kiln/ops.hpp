@@ -114,6 +114,18 @@ KILN_API Value gather_elements(const Value& x, const Value& indices, int axis);
 /// As ONNX's GatherND: the indices' last axis, of static size, holds coordinates.
 KILN_API Value gather_nd(const Value& x, const Value& indices, int batch_axes = 0);
 
+/// How an update meets the element that it lands on. Updates to one place are applied in row-major order.
+enum class ScatterMode { set, add, mul, max, min };
+/// A copy of x with updates at the places that `gather` would read, in the shape that it would give. With `add`, this
+/// is PyTorch's index_add. In all three, the updates may broadcast to that shape.
+KILN_API Value scatter(const Value& x, const Value& indices, const Value& updates, int axis = 0,
+                       ScatterMode mode = ScatterMode::set);
+/// The same for `gather_elements` and `gather_nd`.
+KILN_API Value scatter_elements(const Value& x, const Value& indices, const Value& updates, int axis,
+                                ScatterMode mode = ScatterMode::set);
+KILN_API Value scatter_nd(const Value& x, const Value& indices, const Value& updates,
+                          ScatterMode mode = ScatterMode::set, int batch_axes = 0);
+
 // Reductions. An empty list of axes means all of them.
 
 KILN_API Value reduce_sum(const Value& x, const Dims& axes = {}, bool keep_axes = false);

@@ -111,6 +111,13 @@ Dims broadcast_shapes(const Dims& a, const Dims& b) {
   return result;
 }
 
+bool broadcasts_to(const Dims& shape, const Dims& wider_shape) {
+  const int added = wider_shape.size() - shape.size();
+  for (int axis = 0; axis < shape.size() && added >= 0; ++axis)
+    if (shape[axis] != 1 && !may_equal(shape[axis], wider_shape[axis + added])) return false;
+  return added >= 0;
+}
+
 Dims broadcast_strides(const Dims& shape, const Dims& strides, const Dims& wider_shape) {
   Dims result = Dims::filled(wider_shape.size() - shape.size(), 0);
   for (int axis = 0; axis < shape.size(); ++axis) result.push_back(shape[axis] == 1 ? 0 : strides[axis]);

@@ -50,6 +50,8 @@ Dims without(const Dims& dims, AxisSet axes);
 
 /// NumPy's rule. Sizes may be dynamic.
 Dims broadcast_shapes(const Dims& a, const Dims& b);
+/// Whether `shape` may broadcast to `wider_shape` and leave that as it is.
+bool broadcasts_to(const Dims& shape, const Dims& wider_shape);
 Dims broadcast_strides(const Dims& shape, const Dims& strides, const Dims& wider_shape);
 
 /// The axes from the outermost in memory to the innermost. Those of size 1 or stride 0 keep their places.

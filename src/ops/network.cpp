@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/gradient.hpp"
 #include "ops/host.hpp"
 
 namespace kiln::ops {
@@ -56,6 +57,12 @@ int Network::add(std::shared_ptr<const Operator> op, std::vector<int> arguments)
     return !sizes && foldable && is_small(known, node.type) ? evaluate_on_host(*node.op, known, node.type) : sizes;
   });
   if (!elements) return push(std::move(node));
+  if (is_float(elements->dtype())) {
+    const int id = add_constant(std::move(*elements));
+    nodes[id].composite = std::make_shared<const Composite>(
+        Composite{node.inputs, {id}, [op = node.op](const Backward& backward) { return op->gradient(backward); }});
+    return id;
+  }
   if (elements->dtype() != s64 ||
       std::count(elements->data<int64_t>(), elements->data<int64_t>() + elements->size(), unknown_size) == 0)
     return add_constant(std::move(*elements));

@@ -7,6 +7,8 @@
 
 namespace kiln::ops {
 
+struct Composite;
+
 struct Node {
   std::shared_ptr<const Operator> op;  ///< Null for inputs and constants.
   std::vector<int> inputs;
@@ -15,6 +17,8 @@ struct Node {
   bool packed = false;                ///< Whether the constant is in a target's format.
   std::optional<Tensor> known_sizes;  ///< Of a list of sizes, those that are static.
   std::string label;
+  /// What `grad` sees in place of `op` and `inputs`. A result that was computed from constants keeps its past here.
+  std::shared_ptr<const Composite> composite;
 
   template <class Op>
   const Op* as() const {

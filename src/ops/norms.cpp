@@ -24,11 +24,8 @@ TensorType infer_with_parameters(Arguments arguments) {
   require_float(x.dtype, "x");
   for (const Argument& parameter : arguments.subspan(1)) {
     require_parameter_type(x.dtype, parameter.dtype, "a scale, shift or statistic");
-    bool fits = parameter.rank() <= x.rank();
-    for (int i = 1; fits && i <= parameter.rank(); ++i)
-      fits = parameter.shape[parameter.rank() - i] == 1 ||
-             may_equal(parameter.shape[parameter.rank() - i], x.shape[x.rank() - i]);
-    require(fits, "a scale, shift or statistic of shape {} does not fit x of shape {}", parameter.shape, x.shape);
+    require(broadcasts_to(parameter.shape, x.shape),
+            "a scale, shift or statistic of shape {} does not fit x of shape {}", parameter.shape, x.shape);
   }
   return x;
 }

@@ -50,7 +50,9 @@ struct Lowering {
   Field filled(double value) const;
 };
 
-/// An operator's checks, shape rule and formula. It knows no target.
+struct Backward;
+
+/// An operator's checks, shape rule, formula and gradient. It knows no target.
 class Operator {
  public:
   virtual ~Operator() = default;
@@ -59,6 +61,8 @@ class Operator {
   /// Checks the arguments, whose sizes may be dynamic.
   virtual TensorType infer(Arguments arguments) const = 0;
   virtual Field lower(const Lowering& lowering) const = 0;
+  /// For each input in turn its gradient, in its shape. One that is empty or left off is zero. By default it throws.
+  virtual std::vector<Value> gradient(const Backward& backward) const;
 
   /// Whether it copies this input's elements to its result, unchanged.
   virtual bool copies(int /*input*/) const { return false; }

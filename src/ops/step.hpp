@@ -133,6 +133,15 @@ struct Scan {
   friend bool operator==(const Scan&, const Scan&) = default;
 };
 
+/// Source 0, which has the extents, with updates. Source 1 holds checked indices along the axis and source 2 the
+/// updates; they have one shape, within the extents on the other axes. Updates to one place go in the order of the
+/// axis. It has no epilogue.
+struct Scatter {
+  int axis = 0;
+  std::optional<expr::Reducer> reducer;  ///< With none, an update replaces. With one, the type is a compute type.
+  friend bool operator==(const Scatter&, const Scatter&) = default;
+};
+
 /// Throws unless each element of the source is from -size to size - 1. It has no output.
 struct IndexCheck {
   int64_t size = 0;
@@ -150,7 +159,8 @@ struct Repeat {
 };
 
 struct Step {
-  std::variant<Loops, Matmul, GroupedMatmul, Convolution, Pooling, Attention, Append, Scan, IndexCheck, Repeat> nest;
+  std::variant<Loops, Matmul, GroupedMatmul, Convolution, Pooling, Attention, Append, Scan, Scatter, IndexCheck, Repeat>
+      nest;
   Dims extents;  ///< Never empty of elements.
   std::vector<Source> sources;
   /// One result for each output. In any nest but Loops this is the epilogue: its operand 0 is the nest's own
