@@ -31,6 +31,8 @@ class Schedule {
   int current_node = -1;    ///< The node being lowered.
   /// Where that node's result has to end up, if it is an output.
   std::optional<Access> destination;
+  /// The input buffers that seldom change. What follows from them alone is computed ahead of the runs.
+  std::vector<int> weights;
 
   Access add_buffer(Buffer buffer, DType dtype, const Dims& strides);
   Access temporary(DType dtype, const Dims& shape, const Dims& order);
