@@ -207,13 +207,18 @@ KILN_API Value average_pool(const Value& x, const Dims& kernel, const Window& wi
 
 /// The choices of ONNX's Resize. PyTorch's "nearest" is {nearest, asymmetric, floor}.
 struct Resampling {
-  enum class Mode { nearest, linear };
+  enum class Mode { nearest, linear, cubic };
   enum class Coordinates { half_pixel, half_pixel_symmetric, pytorch_half_pixel, align_corners, asymmetric };
   enum class Rounding { half_down, half_up, floor, ceil };
 
   Mode mode = Mode::nearest;
   Coordinates coordinates = Coordinates::half_pixel;
   Rounding rounding = Rounding::half_down;
+  /// Widens the filter when shrinking. PyTorch's `antialias` also excludes the outside, with a coefficient of -0.5.
+  bool antialias = false;
+  /// Whether taps outside the image count for nothing, rather than read its edge.
+  bool exclude_outside = false;
+  double cubic_coefficient = -0.75;
 };
 /// One size for each axis of x.
 KILN_API Value resize(const Value& x, const Sizes& shape, const Resampling& resampling = {});
