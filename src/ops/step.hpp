@@ -69,8 +69,10 @@ struct Matmul {
     DType format = s8;  ///< s8, u8 or a code.
     int64_t group = 0;  ///< The depth that one scale serves. The last group may be shorter.
     bool has_zero_points = false;
-    /// Whether source 0 is s8, with the last source as its scales, [batch..., rows, groups]. Otherwise it is a float.
+    /// Whether source 0 holds codes, with the last source as their scales, [batch..., rows, groups]. Otherwise it is a
+    /// float.
     bool has_row_scales = false;
+    DType row_format = s8;  ///< Or an 8-bit float. Then the weights are too, in one group and with no zero points.
     friend bool operator==(const Coding&, const Coding&) = default;
   };
 
@@ -79,7 +81,7 @@ struct Matmul {
 };
 
 /// Extents [picks, rows, columns]. The sources are a product's, with one batch axis over its matrices, and then checked
-/// indices [picks, rows] into that axis. It has no epilogue. `ungrouped` turns this into other nests.
+/// indices [picks, rows] into that axis. It has no epilogue.
 struct GroupedMatmul {
   Matmul product;
   friend bool operator==(const GroupedMatmul&, const GroupedMatmul&) = default;
