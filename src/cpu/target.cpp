@@ -25,17 +25,24 @@ int lane_axis(const Step& step) {
 /// What is plain C++ on any CPU.
 class HostRoutine final : public TaskRoutine {
  public:
-  explicit HostRoutine(Step step) : step_(std::move(step)) {}
+  HostRoutine(Step step, int threads) : step_(std::move(step)) {
+    // Each part of a scatter may have to look at every index, so there are no more of them than threads.
+    if (step_.as<ops::Scatter>())
+      tasks = std::min<int64_t>(threads, wanted_tasks(static_cast<double>(element_count(step_.extents)) / 4, threads));
+    threaded = tasks > 1;
+  }
   std::string plan() const override { return "plain C++"; }
 
-  void run_task(int64_t, const Pointer* operands, Pointer) const override {
-    const auto* source = reinterpret_cast<const std::byte*>(operands[0]);
+  void run_task(int64_t task, const Pointer* operands, Pointer) const override {
+    const auto at = [&](int operand) { return reinterpret_cast<std::byte*>(operands[operand]); };
     if (step_.as<ops::Scan>())
-      scan(step_, source, reinterpret_cast<std::byte*>(operands[1]));
+      scan(step_, at(0), at(1));
     else if (step_.as<ops::Append>())
-      append(step_, source, reinterpret_cast<const std::byte*>(operands[1]), reinterpret_cast<std::byte*>(operands[2]));
+      append(step_, at(0), at(1), at(2));
+    else if (step_.as<ops::Scatter>())
+      scatter_part(step_, std::array{at(0), at(1), at(2), at(3)}, task, tasks);
     else
-      check_indices(step_, source);
+      check_indices(step_, at(0));
   }
 
  private:
@@ -82,7 +89,7 @@ class CpuTarget final : public graph::Target {
     else if (step.as<ops::Attention>())
       routine = make_attention(step, threads);
     else
-      routine = std::make_unique<HostRoutine>(step);
+      routine = std::make_unique<HostRoutine>(step, threads);
     routine->flush_denormals = options_.flush_denormals;
     return routine;
   }

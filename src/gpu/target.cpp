@@ -7,6 +7,7 @@
 #include "gpu/kernels/contraction.hpp"
 #include "gpu/kernels/loops.hpp"
 #include "gpu/kernels/scan.hpp"
+#include "gpu/kernels/scatter.hpp"
 #include "gpu/kernels/window.hpp"
 #include "gpu/legalize.hpp"
 #include "gpu/tensor_cores/attention.hpp"
@@ -99,6 +100,8 @@ class GpuTarget final : public graph::Target {
     if (is_window(step)) return window_candidates(driver_, step);
     if (step.as<ops::Matmul>() || step.as<ops::Convolution>()) return contractions(step);
     if (step.as<ops::Attention>()) return attentions(step);
+    if (step.as<ops::Scatter>())
+      return {{"plain", 1, [&](Routine& routine) { routine.launches.push_back(write_scatter(driver_, step)); }}};
     if (!step.as<ops::Scan>() && !ops::checks_elements(step)) unsupported("a step does not run on a GPU");
     const auto write = step.as<ops::Scan>() ? write_scan : step.as<ops::Append>() ? write_append : write_index_check;
     return {{"plain", 1, [&, write](Routine& routine) { routine.launches.push_back(write(driver_, step)); }}};

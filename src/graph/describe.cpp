@@ -44,6 +44,9 @@ StepInfo describe(const ops::Step& step, const ops::Network& network) {
     if (attention->cached) info.problem += " cached";
     flops_each =
         2 * k[k.size() - 2] * (k.back() + step.extents.back()) / step.extents.back() / (attention->causal ? 2 : 1);
+  } else if (step.as<ops::Scatter>()) {
+    info.nest = "scatter";
+    info.problem += " from " + sizes(step.sources[2].shape);
   } else {
     info.nest = step.as<ops::Scan>() ? "scan" : step.as<ops::Append>() ? "append" : "check";
   }

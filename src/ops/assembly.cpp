@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "ops/indexing.hpp"
-#include "ops/operator.hpp"
+#include "ops/taps.hpp"
 
 namespace kiln {
 namespace ops {
@@ -45,6 +45,17 @@ class Concat final : public Operator {
       slice_access(slot, axis, part->shape[axis]);
     }
     return Field::load(whole, shape);
+  }
+
+  std::vector<Value> gradient(const Backward& backward) const override {
+    std::vector<Value> parts;
+    Value start = value_of(Sizes{0}, backward.seed());
+    for (const Value& part : backward.inputs) {
+      const Value end = start + size_along(part, axis_);
+      parts.push_back(slice(backward.seed(), {axis_}, start, end));
+      start = end;
+    }
+    return parts;
   }
 
  private:
@@ -106,6 +117,28 @@ class Pad final : public Operator {
       return border;
     });
     return Field::load(whole, shape);
+  }
+
+  std::vector<Value> gradient(const Backward& backward) const override {
+    if (mode_ != PadMode::constant) return {adjoint(*this, backward)};
+    const Value &x = backward.inputs[0], &before = backward.inputs[2], &after = backward.inputs[3];
+    const Value is_fill = not_equal(pad(filled_like(x, 0), before, after, mode_, 1), 0);
+    return {pad(backward.seed(), -before, -after),
+            reshape(reduce_sum(where(is_fill, backward.seed(), 0)), shape_of(backward.inputs[1]))};
+  }
+
+  Field lower_adjoint(Schedule& schedule, Field& seed, Arguments arguments) const {
+    const Dims before = arguments[2].sizes(), after = arguments[3].sizes();
+    std::vector<Links> all;
+    for (int axis = 0; axis < before.size(); ++axis) {
+      if (before[axis] == 0 && after[axis] == 0) continue;
+      const int64_t size = arguments[0].shape[axis], start = std::max<int64_t>(-before[axis], 0);
+      const int64_t kept = size - start + std::min<int64_t>(after[axis], 0);
+      Links& links = all.emplace_back(axis, size);
+      for (int64_t i = 0; i < seed.shape[axis]; ++i)
+        links.lists[start + source_index(i - start - before[axis], kept)].push_back({i});
+    }
+    return weighted_sums(schedule, seed, all);
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "expr/codes.hpp"
+#include "ops/gradient.hpp"
 
 namespace kiln {
 namespace ops {
@@ -40,6 +41,8 @@ class Cast final : public Operator {
     });
   }
 
+  std::vector<Value> gradient(const Backward& backward) const override { return {backward.seed()}; }
+
  private:
   DType dtype_;
 };
@@ -64,6 +67,19 @@ TensorType Elementwise::infer(Arguments arguments) const {
 Field Elementwise::lower(const Lowering& lowering) const {
   return lowering.schedule.combine(lowering.fields, lowering.result.shape, lowering.result.dtype,
                                    [&](FieldBuilder&, auto x) { return rule.formula(x); });
+}
+
+std::vector<Value> Elementwise::gradient(const Backward& backward) const {
+  std::vector<Value> gradients(rule.arity);
+  for (int i = 0; i < rule.arity && rule.gradient; ++i) {
+    if (!backward.wanted[i]) continue;
+    // Spelled out anew for each operand, since terms that two gradients shared would be stored.
+    const auto operand = [&](int which) { return which < rule.arity ? widened(backward.inputs[which]) : Value(); };
+    const Point point{operand(0), operand(1), operand(2), widened(backward.result()), widened(backward.seed())};
+    const Value term = rule.gradient(point)[i];
+    gradients[i] = sum_to(term.node() == point.dy.node() ? backward.seed() : term, backward.inputs[i]);
+  }
+  return gradients;
 }
 
 }  // namespace ops

@@ -11,6 +11,7 @@ class Elementwise final : public Operator {
   std::string_view name() const override { return rule.name; }
   TensorType infer(Arguments arguments) const override;
   Field lower(const Lowering& lowering) const override;
+  std::vector<Value> gradient(const Backward& backward) const override;
 
   const ElementwiseRule& rule;
 

@@ -46,7 +46,9 @@ class SumTo final : public Operator {
     const AxisSet axes = broadcast_axes(x.shape, shape);
     if (!axes) return lowering.schedule.reshaped(x, shape);
     Rows rows(lowering.schedule, x, axes);
-    return rows.each_row(reduce(expr::Reducer::sum, rows.x), dtype, shape);
+    Field sums = rows.each_row(reduce(expr::Reducer::sum, rows.x), dtype, shape);
+    lowering.schedule.store(sums);  // Now, while x is fresh, and not where an optimizer gets round to it.
+    return sums;
   }
 
   std::vector<Value> gradient(const Backward& backward) const override {
@@ -149,6 +151,31 @@ Value widened(const Value& x) { return x && is_float(x.dtype()) ? cast(x, expr::
 Value size_along(const Value& x, int axis) {
   const int64_t place = resolve_axis(axis, x.rank());
   return slice(shape_of(x), {0}, {place}, {place + 1});
+}
+
+Value count_along(const Value& x, AxisSet axes) {
+  Value count;
+  for (int64_t axis : listed(axes & axes_between(0, x.rank()))) {
+    const Value size = size_along(x, static_cast<int>(axis));
+    count = count ? count * size : size;
+  }
+  return count ? count : value_of(Sizes{1}, x);
+}
+
+Value merged(const Value& x, int first, int end) {
+  const Value sizes = shape_of(x);
+  return reshape(x, concat({slice(sizes, {0}, {0}, {first}), count_along(x, axes_between(first, end)),
+                            slice(sizes, {0}, {end}, {max_rank})},
+                           0));
+}
+
+Dims as_shape(const Argument& sizes) {
+  Dims shape = sizes.sizes();
+  for (int64_t& size : shape) {
+    require(size >= 0 || size == unknown_size, "size {} is negative", size);
+    size = std::max(size, dynamic);
+  }
+  return shape;
 }
 
 }  // namespace ops

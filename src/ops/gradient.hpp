@@ -35,7 +35,13 @@ void set_gradient(const std::vector<Value>& results, const std::vector<Value>& i
 Value filled_like(const Value& like, double number);
 /// In the type that it is computed in, so that constants beside it and its shared terms are not rounded to 16 bits.
 Value widened(const Value& x);
-/// The size of one axis, as a list of sizes.
+/// The size of one axis, and the product of several, each as a list of one size.
 Value size_along(const Value& x, int axis);
+Value count_along(const Value& x, AxisSet axes);
+/// x with its axes from `first` up to `end` as one.
+Value merged(const Value& x, int first, int end);
+inline Dims listed(AxisSet axes) { return without(identity_order(max_rank), ~axes); }
+/// The shape that a list of sizes stands for.
+Dims as_shape(const Argument& sizes);
 
 }  // namespace kiln::ops

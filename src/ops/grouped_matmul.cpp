@@ -4,8 +4,8 @@
 
 #include <kiln/decoding.hpp>
 
+#include "ops/gradient.hpp"
 #include "ops/indexing.hpp"
-#include "ops/operator.hpp"
 
 namespace kiln {
 namespace ops {
@@ -68,6 +68,11 @@ class PickProducts final : public Operator {
     step.sources.push_back(stored);
     schedule.add({GroupedMatmul{*step.as<Matmul>()}, shape, step.sources, {}, {}, {picked}});
     return field;
+  }
+
+  std::vector<Value> gradient(const Backward& backward) const override {
+    const Value indices = expand(unsqueeze(backward.inputs[1], {2}), shape_of(backward.result()));
+    return {scatter_elements(filled_like(backward.inputs[0], 0), indices, backward.seed(), 0, ScatterMode::add)};
   }
 };
 

@@ -140,6 +140,9 @@ std::optional<Tensor> evaluate_on_host(const Operator& op, Arguments arguments, 
       check_indices(step, start(step.sources[0]));
     else if (step.as<Scan>())
       scan(step, start(step.sources[0]), start(step.outputs[0]));
+    else if (step.as<Scatter>())
+      scatter_part(step, std::array{start(step.sources[0]), start(step.sources[1]), start(step.sources[2]),
+                                    start(step.outputs[0])});
     else
       return std::nullopt;
   }

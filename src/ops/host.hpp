@@ -18,5 +18,7 @@ std::optional<Tensor> evaluate_on_host(const Operator& op, Arguments arguments, 
 void check_indices(const Step& step, const std::byte* indices);
 void append(const Step& step, const std::byte* source, const std::byte* lengths, std::byte* target);
 void scan(const Step& step, const std::byte* source, std::byte* target);
+/// Writes one part of the result. The addresses are those of the sources and the output.
+void scatter_part(const Step& step, std::span<std::byte* const, 4> operands, int64_t part = 0, int64_t parts = 1);
 
 }  // namespace kiln::ops

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "expr/scalar.hpp"
-#include "ops/operator.hpp"
+#include "ops/gradient.hpp"
 
 namespace kiln {
 namespace ops {
@@ -124,6 +124,10 @@ class Gather final : public GatherOperator {
     return field;
   }
 
+  std::vector<Value> gradient(const Backward& backward) const override {
+    return {scatter(filled_like(backward.inputs[0], 0), backward.inputs[1], backward.seed(), axis_, ScatterMode::add)};
+  }
+
  private:
   int axis_;
 };
@@ -155,6 +159,11 @@ class GatherNd final : public GatherOperator {
     });
   }
 
+  std::vector<Value> gradient(const Backward& backward) const override {
+    return {
+        scatter_nd(filled_like(backward.inputs[0], 0), backward.inputs[1], backward.seed(), ScatterMode::add, batch_)};
+  }
+
  private:
   int batch_;
 };
@@ -182,6 +191,11 @@ class GatherElements final : public GatherOperator {
     lookup.base.strides[axis] = 0;
     return lookup.builder.finish(lookup.load(lookup.offsets(lowering.field(1), x.shape[axis], x.strides[axis])),
                                  x.dtype);
+  }
+
+  std::vector<Value> gradient(const Backward& backward) const override {
+    return {scatter_elements(filled_like(backward.inputs[0], 0), backward.inputs[1], backward.seed(), axis_,
+                             ScatterMode::add)};
   }
 
  private:

@@ -1,5 +1,7 @@
 #include "ops/matmul.hpp"
 
+#include "ops/gradient.hpp"
+#include "ops/network.hpp"
 #include "ops/quantization.hpp"
 #include "ops/rows.hpp"
 #include "ops/sources.hpp"
@@ -85,6 +87,22 @@ Field MatrixProduct::lower(const Lowering& lowering) const {
   const bool one_row_each = element_count(shape) == element_count(lowering.field(1).shape) / a.shape.back();
   if (!b.packed && one_row_each && b.strides[shape.size() - 2] == 1) return as_reduction(lowering);
   return schedule.add_nest({Matmul{}, shape, {a, b}}, dtype, identity_order(shape.size()));
+}
+
+std::vector<Value> MatrixProduct::gradient(const Backward& backward) const {
+  const auto turned = [](const Value& x) {
+    return transpose(x, joined(identity_order(x.rank() - 2), {x.rank() - 1, x.rank() - 2}));
+  };
+  // An operand that was transposed, as weights often are, gets its gradient in the layout that it had.
+  const auto product_for = [&](const Value& operand, const Value& left, const Value& right) {
+    const Node& node = operand.network()->at(operand.node());
+    const bool was_turned = node.op && node.op->name() == "transpose" && operand.rank() == 2;
+    return sum_to(was_turned ? turned(matmul(turned(right), turned(left))) : matmul(left, right), operand);
+  };
+  const Value &a = backward.inputs[0], &b = backward.inputs[1], &dy = backward.seed();
+  // Where one b serves the whole batch, the batch is more depth.
+  const auto rows = [&](const Value& x) { return b.rank() == 2 ? merged(x, 0, x.rank() - 1) : x; };
+  return {product_for(a, dy, turned(b)), product_for(b, turned(rows(a)), rows(dy))};
 }
 
 std::optional<Step> CodedProduct::weights_use(Arguments arguments) const {

@@ -13,6 +13,7 @@ class MatrixProduct final : public Operator {
   Role role(int input) const override { return input == 0 ? Role::stored : Role::weights; }
   TensorType infer(Arguments arguments) const override;
   Field lower(const Lowering& lowering) const override;
+  std::vector<Value> gradient(const Backward& backward) const override;
   std::optional<Step> weights_use(Arguments arguments) const override;
 
  private:

@@ -4,6 +4,7 @@
 #include <kiln/quantization.hpp>
 
 #include "expr/math.hpp"
+#include "ops/norm_gradients.hpp"
 #include "ops/rows.hpp"
 
 namespace kiln {
@@ -46,6 +47,11 @@ struct Norm {
     return shape;
   }
 
+  /// x, or a scale that broadcasts against it, with its channels in their groups.
+  Value grouped(const Value& value, int rank) const {
+    return groups && value ? in_groups(value, value.rank() - rank + 1, groups) : value;
+  }
+
   Field over_domain(const Lowering& lowering, int input) const {
     Field field = lowering.schedule.viewable(lowering.field(input));
     field.broadcast(lowering.arguments[0].shape);
@@ -70,6 +76,38 @@ struct Moments {
   }
 
   Expr mean, deviation, variance;
+};
+
+class SavedStatistic final : public Operator {
+ public:
+  SavedStatistic(const Norm& norm, Expr Moments::*which) : norm_(norm), which_(which) {}
+  std::string_view name() const override { return which_ == &Moments::mean ? "mean" : "variance"; }
+  bool reduces() const override { return true; }
+
+  TensorType infer(Arguments arguments) const override {
+    return {expr::compute_type(arguments[0].dtype), without(norm_.domain(arguments[0].shape), norm_.axes)};
+  }
+
+  Field lower(const Lowering& lowering) const override {
+    if (element_count(lowering.arguments[0].shape) == 0) return lowering.filled(NAN);
+    Field x = norm_.over_domain(lowering, 0);
+    Rows rows(lowering.schedule, x, norm_.axes, false);
+    return rows.each_row(Moments(rows, norm_.centred).*which_, lowering.result.dtype, lowering.result.shape);
+  }
+
+  std::vector<Value> gradient(const Backward& backward) const override {
+    const Value& input = backward.inputs[0];
+    const Value x = widened(norm_.grouped(input, input.rank()));
+    const Dims axes = listed(norm_.axes);
+    const Value share = unsqueeze(backward.seed(), axes) / cast(count_along(x, norm_.axes), x.dtype());
+    if (which_ == &Moments::mean) return {reshape(expand(share, shape_of(x)), shape_of(input))};
+    const Value mean = unsqueeze(add_node<SavedStatistic>({input}, norm_, &Moments::mean), axes);
+    return {reshape((norm_.centred ? x - mean : x) * (share * 2), shape_of(input))};
+  }
+
+ private:
+  Norm norm_;
+  Expr Moments::*which_;
 };
 
 /// Inputs: x, then the scale and the shift, where it has them.
@@ -101,31 +139,30 @@ class Normalize final : public Operator {
     return field;
   }
 
+  std::vector<Value> gradient(const Backward& backward) const override {
+    const Value& x = backward.inputs[0];
+    const auto grouped = [&](const Value& value) { return norm_.grouped(value, x.rank()); };
+    const auto statistic = [&](Expr Moments::*which) {
+      return unsqueeze(add_node<SavedStatistic>({x}, norm_, which), listed(norm_.axes));
+    };
+    const NormBackward norm{grouped(backward.seed()),
+                            grouped(x),
+                            norm_.centred ? statistic(&Moments::mean) : Value(),
+                            rsqrt(statistic(&Moments::variance) + norm_.epsilon),
+                            has_scale_ ? cast(grouped(backward.inputs[1]), expr::compute_type(x.dtype())) : Value(),
+                            norm_.axes};
+    // Over no axes, each element is its own mean.
+    std::vector<Value> gradients = {norm.axes ? norm.to_x() : filled_like(x, 0)};
+    if (has_scale_) gradients.push_back(norm.to_scale(norm.scale));
+    if (has_shift_) gradients.push_back(norm.to_shift(grouped(backward.inputs.back())));
+    for (size_t i = 0; i < gradients.size() && norm_.groups; ++i)
+      gradients[i] = reshape(gradients[i], shape_of(backward.inputs[i]));
+    return gradients;
+  }
+
  private:
   Norm norm_;
   bool has_scale_, has_shift_;
-};
-
-class SavedStatistic final : public Operator {
- public:
-  SavedStatistic(const Norm& norm, Expr Moments::*which) : norm_(norm), which_(which) {}
-  std::string_view name() const override { return which_ == &Moments::mean ? "mean" : "variance"; }
-  bool reduces() const override { return true; }
-
-  TensorType infer(Arguments arguments) const override {
-    return {expr::compute_type(arguments[0].dtype), without(norm_.domain(arguments[0].shape), norm_.axes)};
-  }
-
-  Field lower(const Lowering& lowering) const override {
-    if (element_count(lowering.arguments[0].shape) == 0) return lowering.filled(NAN);
-    Field x = norm_.over_domain(lowering, 0);
-    Rows rows(lowering.schedule, x, norm_.axes, false);
-    return rows.each_row(Moments(rows, norm_.centred).*which_, lowering.result.dtype, lowering.result.shape);
-  }
-
- private:
-  Norm norm_;
-  Expr Moments::*which_;
 };
 
 bool is_byte(DType dtype) { return dtype == s8 || dtype == u8; }
@@ -178,6 +215,15 @@ Field Softmax::lower(const Lowering& lowering) const {
   const Expr shifted = rows.x - reduce(Reducer::fast_max, rows.x);
   const Expr power = exp_of_nonpositive(shifted), total = reduce(Reducer::sum, power);
   return rows.each_element(logarithm ? shifted - log(total) : power * (1 / total));
+}
+
+std::vector<Value> Softmax::gradient(const Backward& backward) const {
+  return {(logarithm ? log_softmax_backward : softmax_backward)(backward.seed(), backward.result(), axis)};
+}
+
+std::vector<Value> BatchNorm::gradient(const Backward& backward) const {
+  const Value &x = backward.inputs[0], &mean = backward.inputs[1], &factor = backward.inputs[2], &dy = backward.seed();
+  return {dy * factor, sum_to(-dy * factor, mean), sum_to(dy * (x - mean), factor), sum_to(dy, backward.inputs[3])};
 }
 
 TensorType BatchNorm::infer(Arguments arguments) const { return infer_with_parameters(arguments); }
@@ -257,7 +303,12 @@ Value lrn(const Value& x, int64_t size, double alpha, double beta, double bias) 
     const Value image = transpose(reshape(square(x), {0, 0, -1}, true), {0, 2, 1});
     const Value mean =
         average_pool(image, {size}, {.pad_before = {(size - 1) / 2}, .pad_after = {size / 2}}, false, true);
-    return x * pow(reshape(transpose(mean, {0, 2, 1}), shape_of(x)) * alpha + bias, -beta);
+    const Value base = reshape(transpose(mean, {0, 2, 1}), shape_of(x)) * alpha + bias, factor = pow(base, -beta);
+    // A division costs far less than another power.
+    ops::set_gradient({factor}, {base}, [beta](const ops::Backward& backward) {
+      return std::vector{backward.seed() * backward.result() / backward.inputs[0] * -beta};
+    });
+    return x * factor;
   });
 }
 

@@ -11,6 +11,7 @@ class Softmax final : public Operator {
   bool reduces() const override { return true; }
   TensorType infer(Arguments arguments) const override;
   Field lower(const Lowering& lowering) const override;
+  std::vector<Value> gradient(const Backward& backward) const override;
 
   const int axis;
   const bool logarithm;
@@ -22,6 +23,7 @@ class BatchNorm final : public Operator {
   std::string_view name() const override { return "batch_norm"; }
   TensorType infer(Arguments arguments) const override;
   Field lower(const Lowering& lowering) const override;
+  std::vector<Value> gradient(const Backward& backward) const override;
 };
 
 /// Shapes a value with one element a channel so that it broadcasts against an image of the given rank.

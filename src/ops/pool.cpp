@@ -1,6 +1,7 @@
 #include "ops/pool.hpp"
 
 #include "ops/indexing.hpp"
+#include "ops/taps.hpp"
 
 namespace kiln {
 namespace ops {
@@ -48,6 +49,26 @@ Field Pool::lower(const Lowering& lowering) const {
     result = result * factor;
   }
   return lookup.builder.finish(convert(result, dtype), dtype);
+}
+
+Field Pool::lower_adjoint(Schedule& schedule, Field& seed, Arguments arguments) const {
+  return weighted_sums(schedule, seed, links(arguments[0].shape, true));
+}
+
+std::vector<Links> Pool::links(const Dims& image, bool backwards) const {
+  const Placement placement = place(window_, kernel_, image, ceil_mode_);
+  std::vector<Links> all;
+  for (int axis = 0; axis < kernel_.size(); ++axis) {
+    const int64_t size = image[axis + 2], outputs = placement.outputs[axis];
+    const Tensor shares = tap_shares(placement, axis, size);
+    Links& links = all.emplace_back(axis + 2, backwards ? size : outputs);
+    for (int64_t output = 0; output < outputs; ++output)
+      for (auto [tap, end] = placement.geometry.taps_inside(axis, output, 0, size); tap < end; ++tap) {
+        const int64_t input = placement.geometry.source_index(axis, output, tap);
+        links.lists[backwards ? input : output].push_back({backwards ? output : input, shares.data<float>()[output]});
+      }
+  }
+  return all;
 }
 
 Tensor Pool::tap_shares(const Placement& placement, int axis, int64_t size) const {

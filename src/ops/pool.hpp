@@ -5,6 +5,8 @@
 
 namespace kiln::ops {
 
+struct Links;
+
 class Pool final : public Operator {
  public:
   enum class Kind : uint8_t { max, average, average_with_padding };
@@ -14,6 +16,11 @@ class Pool final : public Operator {
   Role role(int) const override { return Role::stored; }
   TensorType infer(Arguments arguments) const override;
   Field lower(const Lowering& lowering) const override;
+  std::vector<Value> gradient(const Backward& backward) const override;
+  Field lower_adjoint(Schedule& schedule, Field& seed, Arguments arguments) const;
+
+  /// For each output the inputs in its window or, `backwards`, for each input the windows that it is in.
+  std::vector<Links> links(const Dims& image, bool backwards) const;
 
   bool is_max() const { return kind_ == Kind::max; }
   /// The same average, of bytes less their zero point, in f32.

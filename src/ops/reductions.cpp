@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "ops/operator.hpp"
+#include "ops/gradient.hpp"
 #include "ops/rows.hpp"
 
 namespace kiln {
@@ -19,6 +19,11 @@ class Reduction : public Operator {
   AxisSet reduced(int rank) const { return axes_.empty() ? axes_between(0, rank) : resolve_axes(axes_, rank); }
   Dims reduced_shape(const Dims& shape) const {
     return keep_axes_ ? replaced(shape, reduced(shape.size()), 1) : without(shape, reduced(shape.size()));
+  }
+
+  /// A result, or its gradient, with the reduced axes back.
+  Value with_axes(const Value& result, int rank) const {
+    return keep_axes_ ? result : unsqueeze(result, listed(reduced(rank)));
   }
 
  private:
@@ -57,6 +62,24 @@ class Reduce final : public Reduction {
     Expr result = reduce(statistic_.reducer, term);
     if (statistic_.averages) result = result / rows.count(result.type());
     return rows.each_row(result, dtype, shape);
+  }
+
+  std::vector<Value> gradient(const Backward& backward) const override {
+    const int rank = backward.inputs[0].rank();
+    const Dims axes = listed(reduced(rank));
+    const Value x = widened(backward.inputs[0]);
+    Value dy = with_axes(backward.seed(), rank);
+    if (statistic_.averages) dy = widened(dy) / cast(squeeze(count_along(x, reduced(rank)), {0}), x.dtype());
+    if (statistic_.reducer == Reducer::sum) return {expand(dy, shape_of(x))};
+    if (statistic_.reducer == Reducer::spread) return {(x - reduce_mean(x, axes, true)) * (dy * 2)};
+    if (is_extreme()) {  // Equal extremes share alike.
+      const Value wins = cast(equal(backward.inputs[0], with_axes(backward.result(), rank)), x.dtype());
+      return {wins * (widened(dy) / reduce_sum(wins, axes, true))};
+    }
+    // The product of the others, with no division by zero.
+    const Value zeros = cast(equal(x, 0), x.dtype()), factors = where(equal(x, 0), 1, x);
+    const Value others = reduce_prod(factors, axes, true) / factors;
+    return {where(equal(reduce_sum(zeros, axes, true), zeros), others, 0) * widened(dy)};
   }
 
  private:
@@ -130,6 +153,11 @@ class Cumsum final : public Operator {
     schedule.add(
         {.nest = Scan{resolve_axis(axis_, shape.size())}, .extents = shape, .sources = {source}, .outputs = {target}});
     return Field::load(target, shape);
+  }
+
+  std::vector<Value> gradient(const Backward& backward) const override {
+    const auto reversed = [&](const Value& x) { return slice(x, {axis_}, {-1}, {INT64_MIN}, {-1}); };
+    return {reversed(cumsum(reversed(backward.seed()), axis_))};
   }
 
  private:

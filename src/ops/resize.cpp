@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "ops/indexing.hpp"
-#include "ops/operator.hpp"
+#include "ops/taps.hpp"
 
 namespace kiln {
 namespace ops {
@@ -56,6 +56,17 @@ struct AxisSampler {
         weights.data<double>()[i] = weight;
     }
     return weights;
+  }
+
+  Links outputs_of_inputs() const {
+    Links links(axis, from);
+    for (int64_t i = 0; i < to; ++i) {
+      const double x = resampling.mode == Resampling::Mode::nearest ? static_cast<double>(nearest(i)) : clamped(i);
+      const double upper = x - std::floor(x);
+      links.lists[static_cast<size_t>(x)].push_back({i, 1 - upper});
+      if (upper > 0) links.lists[static_cast<size_t>(x) + 1].push_back({i, upper});
+    }
+    return links;
   }
 };
 
@@ -132,14 +143,8 @@ class Resize final : public Operator {
   Field lower(const Lowering& lowering) const override {
     Field x = lowering.field(0);
     const Source source = lowering.schedule.source(x, x.dtype);
-    std::vector<AxisSampler> samplers;
-    for (int64_t axis : memory_order(x.shape, source.strides)) {
-      const int64_t from = x.shape[axis], to = lowering.result.shape[axis];
-      const double numerator = lowering.arguments[1].number(axis),
-                   denominator = by_scales_ ? 1 : static_cast<double>(from);
-      if (numerator != denominator)
-        samplers.push_back({resampling_, static_cast<int>(axis), from, to, numerator, denominator});
-    }
+    std::vector<AxisSampler> samplers =
+        samplers_of(lowering.arguments, lowering.result.shape, memory_order(x.shape, source.strides));
     const DType between_passes = resampling_.mode == Resampling::Mode::linear ? expr::compute_type(x.dtype) : x.dtype;
     // Along the contiguous axis each element is a separate load, so that axis has a pass of its own. So has any axis
     // past the third, which would double the loads again.
@@ -151,7 +156,27 @@ class Resize final : public Operator {
     return samplers.empty() ? x : resample(lowering.schedule, x, samplers, lowering.result.dtype);
   }
 
+  std::vector<Value> gradient(const Backward& backward) const override { return {adjoint(*this, backward)}; }
+
+  Field lower_adjoint(Schedule& schedule, Field& seed, Arguments arguments) const {
+    std::vector<Links> links;
+    for (const AxisSampler& sampler : samplers_of(arguments, seed.shape, schedule.natural_order(seed)))
+      links.push_back(sampler.outputs_of_inputs());
+    return weighted_sums(schedule, seed, links);
+  }
+
  private:
+  std::vector<AxisSampler> samplers_of(Arguments arguments, const Dims& shape, const Dims& order) const {
+    std::vector<AxisSampler> samplers;
+    for (int64_t axis : order) {
+      const int64_t from = arguments[0].shape[axis];
+      const double numerator = arguments[1].number(axis), denominator = by_scales_ ? 1 : static_cast<double>(from);
+      if (numerator != denominator)
+        samplers.push_back({resampling_, static_cast<int>(axis), from, shape[axis], numerator, denominator});
+    }
+    return samplers;
+  }
+
   Resampling resampling_;
   bool by_scales_;
 };

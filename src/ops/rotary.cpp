@@ -1,6 +1,6 @@
 #include <kiln/decoding.hpp>
 
-#include "ops/operator.hpp"
+#include "ops/gradient.hpp"
 
 namespace kiln {
 namespace ops {
@@ -73,6 +73,19 @@ class RotaryEmbedding final : public Operator {
     for (Access* access : {&x, &rest}) slice_access(*access, last, 2 * pairs);
     schedule.store_into(Field::load(x, replaced(shape, 1U << last, shape[last] - 2 * pairs)), rest);
     return Field::load(whole, shape);
+  }
+
+  std::vector<Value> gradient(const Backward& backward) const override {
+    const Value &x = backward.inputs[0], &cosine = backward.inputs[1], &sine = backward.inputs[2],
+                &dy = backward.seed();
+    const Value pairs = size_along(cosine, -1);
+    const auto side = [&](const Value& all, int64_t which) {
+      return widened(interleaved_ ? slice(all, {-1}, {which}, pairs * 2, {2})
+                                  : slice(all, {-1}, pairs * which, pairs * (which + 1)));
+    };
+    return {rotary_embedding(dy, cosine, -sine, interleaved_),
+            sum_to(side(dy, 0) * side(x, 0) + side(dy, 1) * side(x, 1), cosine),
+            sum_to(side(dy, 1) * side(x, 0) - side(dy, 0) * side(x, 1), sine)};
   }
 
  private:

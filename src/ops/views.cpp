@@ -1,7 +1,7 @@
 // Operators that only change how elements are indexed.
 #include <algorithm>
 
-#include "ops/operator.hpp"
+#include "ops/taps.hpp"
 
 namespace kiln {
 namespace ops {
@@ -30,6 +30,9 @@ class ViewOperator : public Operator {
   bool copies(int input) const override { return input == 0; }
   Field lower(const Lowering& lowering) const override {
     return lowering.schedule.reshaped(lowering.field(0), lowering.result.shape);
+  }
+  std::vector<Value> gradient(const Backward& backward) const override {
+    return {reshape(backward.seed(), shape_of(backward.inputs[0]))};
   }
 };
 
@@ -114,6 +117,9 @@ class Transpose final : public ViewOperator {
     field.transpose(order_);
     return field;
   }
+  std::vector<Value> gradient(const Backward& backward) const override {
+    return {transpose(backward.seed(), inverse_order(order_))};
+  }
 
  private:
   Dims order_;
@@ -124,17 +130,15 @@ class Expand final : public ViewOperator {
   std::string_view name() const override { return "expand"; }
 
   TensorType infer(Arguments arguments) const override {
-    Dims shape = arguments[1].sizes();
-    for (int64_t& size : shape) {
-      require(size >= 0 || size == unknown_size, "size {} is negative", size);
-      size = std::max(size, dynamic);
-    }
-    return {arguments[0].dtype, broadcast_shapes(arguments[0].shape, shape)};
+    return {arguments[0].dtype, broadcast_shapes(arguments[0].shape, as_shape(arguments[1]))};
   }
 
   Field lower(const Lowering& lowering) const override {
     return lowering.schedule.combine(lowering.fields.first(1), lowering.result.shape, lowering.result.dtype,
                                      [](FieldBuilder&, auto x) { return x[0]; });
+  }
+  std::vector<Value> gradient(const Backward& backward) const override {
+    return {sum_to(backward.seed(), backward.inputs[0])};
   }
 };
 
@@ -154,6 +158,30 @@ class Slice final : public ViewOperator {
     Field field = lowering.schedule.viewable(lowering.field(0));
     for (const Range& range : ranges(lowering.arguments)) field.slice(range.axis, range.start, range.count, range.step);
     return field;
+  }
+
+  std::vector<Value> gradient(const Backward& backward) const override { return {adjoint(*this, backward)}; }
+
+  Field lower_adjoint(Schedule& schedule, Field& seed, Arguments arguments) const {
+    const Dims& shape = arguments[0].shape;
+    Field part = schedule.viewable(seed);
+    Dims before = Dims::filled(shape.size(), 0);
+    std::vector<Links> strided;
+    for (const auto& [axis, start, count, step] : ranges(arguments)) {
+      if (step == -1) part.slice(axis, count - 1, count, -1);
+      if (count == 1 || std::abs(step) == 1) {
+        before[axis] = std::min(start, start + (count - 1) * step);
+        continue;
+      }
+      Links& links = strided.emplace_back(axis, shape[axis]);
+      for (int64_t i = 0; i < count; ++i) links.lists[start + i * step] = {{i}};
+    }
+    part = weighted_sums(schedule, part, strided);
+    if (part.shape == shape) return part;
+    const Access whole = schedule.result(part.dtype, shape, schedule.natural_order(part));
+    pad_into(schedule, part, whole, shape, before,
+             [&](const Dims&, const Dims& extents) { return Field::constant(part.dtype, extents, 0); });
+    return Field::load(whole, shape);
   }
 
  private:

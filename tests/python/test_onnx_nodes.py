@@ -17,7 +17,6 @@ CASES = sorted((Path(onnx.__file__).parent / "backend/test/data/node").glob("tes
 MANUAL = Path(__file__).parents[2] / "docs/onnx.md"
 REFUSED_FORMS = re.compile(
     r"training_dropout"
-    r"|maxpool_with_argmax"
     r"|resize_.*(cubic|antialias|tf_crop|not_larger|not_smaller)"
 )
 

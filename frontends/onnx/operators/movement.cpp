@@ -150,6 +150,19 @@ Results convert_tensor_scatter(const Node& node) {
   return where(is_updated, gather_elements(update, indices, axis), cache);
 }
 
+ScatterMode scatter_mode(const Node& node) {
+  return static_cast<ScatterMode>(node.choice("reduction", {"none", "add", "mul", "max", "min"}));
+}
+
+Results convert_scatter_elements(const Node& node) {
+  return scatter_elements(node[0], node[1], node[2], node.axis(node[0].rank(), 0), scatter_mode(node));
+}
+
+Results convert_scatter_nd(const Node& node) {
+  if (node[1].rank() > 0 && node[1].shape().back() == dynamic) static_shape(node[1]);
+  return scatter_nd(node[0], node[1], node[2], scatter_mode(node));
+}
+
 }  // namespace
 
 Converters movement_converters() {
@@ -179,6 +192,9 @@ Converters movement_converters() {
       {"SpaceToDepth", convert_space_to_depth},
       {"Split", convert_split},
       {"Squeeze", convert_squeeze},
+      {"Scatter", convert_scatter_elements},
+      {"ScatterElements", convert_scatter_elements},
+      {"ScatterND", convert_scatter_nd},
       {"TensorScatter", convert_tensor_scatter},
       {"Tile", convert_tile},
       {"Transpose", [](const Node& node) -> Results { return transpose(node[0], node.integers("perm")); }},

@@ -1,5 +1,6 @@
 // Convolution, pooling and resizing.
 #include <algorithm>
+#include <kiln/training.hpp>
 
 #include "../node.hpp"
 #include "../shapes.hpp"
@@ -71,8 +72,19 @@ Dims kernel_of(const Node& node) {
 }
 
 Results convert_max_pool(const Node& node) {
-  if (node.wants(1)) unsupported("the Indices output is not supported");
-  return max_pool(node[0], kernel_of(node), window_of(node), node.flag("ceil_mode"));
+  const Value x = node[0], y = max_pool(x, kernel_of(node), window_of(node), node.flag("ceil_mode"));
+  if (!node.wants(1)) return y;
+  // ONNX counts through the whole tensor, and with `storage_order` through each image from its first axis on.
+  Value rest = max_pool_indices(x, kernel_of(node), window_of(node), node.flag("ceil_mode"));
+  const auto size = [&](int64_t axis) { return reshape(slice(shape_of(x), {0}, {axis}, {axis + 1}), Dims()); };
+  const Value images = arange(0, size(0) * size(1));
+  Value index = unsqueeze(reshape(images, slice(shape_of(x), {0}, {0}, {2})), spatial_axes(x));
+  const bool is_reversed = node.flag("storage_order");
+  for (int axis = x.rank() - 1; axis >= 2; --axis) {
+    index = index * size(axis);
+    if (is_reversed) index = index + fmod(rest, size(axis)), rest = rest / size(axis);
+  }
+  return {y, is_reversed ? index : index + rest};
 }
 
 Results convert_average_pool(const Node& node) {

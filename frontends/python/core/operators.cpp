@@ -5,6 +5,7 @@
 #include <kiln/decoding.hpp>
 #include <kiln/ops.hpp>
 #include <kiln/quantization.hpp>
+#include <kiln/training.hpp>
 
 #include "bindings.hpp"
 
@@ -44,17 +45,26 @@ template <>
 struct type_caster<kiln::Sizes> : first_fit_caster<kiln::Sizes, kiln::Value, kiln::Dims> {};
 
 /// A list of the values that it has.
-template <>
-struct type_caster<kiln::NormResult> {
+struct values_caster {
   static constexpr auto Name = const_name("list");
 
-  static handle from_cpp(const kiln::NormResult& result, rv_policy, cleanup_list*) noexcept {
+  static handle listed(std::initializer_list<kiln::Value> all) {
     list values;
-    for (const kiln::Value& value : {result.output, result.mean, result.variance})
+    for (const kiln::Value& value : all)
       if (value) values.append(kiln::Value(value));
     return values.release();
   }
+  static handle from_cpp(const kiln::NormResult& result, rv_policy, cleanup_list*) noexcept {
+    return listed({result.output, result.mean, result.variance});
+  }
+  static handle from_cpp(const kiln::NormGradients& result, rv_policy, cleanup_list*) noexcept {
+    return listed({result.x, result.scale, result.shift, result.residual});
+  }
 };
+template <>
+struct type_caster<kiln::NormResult> : values_caster {};
+template <>
+struct type_caster<kiln::NormGradients> : values_caster {};
 
 }  // namespace nanobind::detail
 
@@ -67,6 +77,12 @@ void bind_options(nb::module_& ops) {
       .value("reflect", PadMode::reflect)
       .value("edge", PadMode::edge)
       .value("wrap", PadMode::wrap);
+  nb::enum_<ScatterMode>(ops, "ScatterMode")
+      .value("set", ScatterMode::set)
+      .value("add", ScatterMode::add)
+      .value("mul", ScatterMode::mul)
+      .value("max", ScatterMode::max)
+      .value("min", ScatterMode::min);
   nb::enum_<Window::Padding>(ops, "Padding")
       .value("valid", Window::Padding::given)
       .value("same", Window::Padding::same_upper)
@@ -89,6 +105,20 @@ void bind_options(nb::module_& ops) {
   nb::class_<Window>(ops, "Window").def(nb::init<Dims, Dims, Dims, Dims, Window::Padding>());
   nb::class_<Resampling>(ops, "Resampling")
       .def(nb::init<Resampling::Mode, Resampling::Coordinates, Resampling::Rounding>());
+}
+
+void bind_training(nb::module_& ops) {
+  ops.def("dropout", [](const Value& x, double probability, const Value& seed) {
+    const auto [output, mask] = dropout(x, probability, seed);
+    return std::vector{output, mask};
+  });
+  ops.def("fused_batch_norm", [](const std::vector<Value>& values, bool use_running, double momentum, double epsilon,
+                                 bool relu) {
+    const auto [output, mean, variance, running_mean, running_variance, mask] =
+        fused_batch_norm(values.at(0), values.at(1), values.at(2),
+                         {values.at(3), values.at(4), use_running, momentum, epsilon, values.at(5), relu});
+    return nb::steal(nb::detail::values_caster::listed({output, mean, variance, running_mean, running_variance, mask}));
+  });
 }
 
 void bind_quantization(nb::module_& ops) {
@@ -115,6 +145,7 @@ void bind_operators(nb::module_& module) {
   nb::module_ ops = module.def_submodule("ops");
   bind_options(ops);
   bind_quantization(ops);
+  bind_training(ops);
   // clang-format off
 #define BIND(name) ops.def(#name, kiln::name);
   BIND(elementwise) BIND(cast)
@@ -128,6 +159,9 @@ void bind_operators(nb::module_& module) {
   BIND(matmul) BIND(conv) BIND(conv_transpose) BIND(max_pool) BIND(average_pool) BIND(resize) BIND(rescale)
   BIND(pack) BIND(unpack) BIND(matmul_integer) BIND(conv_integer)
   BIND(rotary_embedding) BIND(grouped_matmul)
+  BIND(scatter) BIND(scatter_elements) BIND(scatter_nd) BIND(grad) BIND(stop_gradient) BIND(sum_to) BIND(random_uniform)
+  BIND(layer_norm_backward) BIND(rms_norm_backward) BIND(group_norm_backward) BIND(batch_norm_backward)
+  BIND(softmax_backward) BIND(log_softmax_backward) BIND(max_pool_indices) BIND(max_pool_backward)
 #undef BIND
       // clang-format on
       ops.def(

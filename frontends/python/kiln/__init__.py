@@ -22,6 +22,7 @@ from kiln._program import Port as Port
 from kiln._program import Program as Program
 from kiln._program import Step as Step
 from kiln._quantization import *  # noqa: F403
+from kiln._training import *  # noqa: F403
 from kiln._values import Size as Size
 from kiln._values import Value as Value
 

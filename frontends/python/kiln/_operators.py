@@ -29,6 +29,7 @@ __all__ = [
     "group_norm", "group_norm_training", "hard_sigmoid", "instance_norm", "layer_norm", "layer_norm_training",
     "leaky_relu", "log_softmax", "lrn", "matmul", "max_pool", "pad", "reduce_max", "reduce_mean", "reduce_min",
     "reduce_prod", "reduce_sum", "reduce_variance", "rescale", "reshape", "resize", "rms_norm", "rms_norm_training",
+    "scatter", "scatter_elements", "scatter_nd",
     "selu", "shape_of", "slice", "softmax", "squeeze", "transpose", "unsqueeze", "where",
 ]
 # fmt: on
@@ -41,6 +42,7 @@ Operand = Any
 Sizes = int | Size | Sequence[int | Size] | Array
 PerAxis = int | Sequence[int]
 Padding = int | Sequence[int | tuple[int, int]] | Literal["valid", "same", "same_lower"]
+ScatterMode = Literal["set", "add", "mul", "max", "min"]
 ResizeMode = Literal["nearest", "linear"]
 Coordinates = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding = Literal["half_down", "half_up", "floor", "ceil"]
@@ -264,6 +266,37 @@ def gather_elements(x: A, indices: Array, axis: int, *, out: A | None = None) ->
 def gather_nd(x: A, indices: Array, batch_axes: int = 0, *, out: A | None = None) -> A:
     """As ONNX's GatherND: the indices' last axis holds coordinates."""
     return apply("gather_nd", x, indices, batch_axes)
+
+
+def _scatter(name: str, x: Any, indices: Array, updates: Operand, mode: ScatterMode, axis: int) -> Any:
+    if not isinstance(updates, Value):
+        updates = x.graph.scalar(updates, x.dtype)
+    rule = _choose(_core.ops.ScatterMode, "mode", mode)
+    return apply(name, x, indices, updates, *((rule, axis) if name == "scatter_nd" else (axis, rule)))
+
+
+@operator
+def scatter(
+    x: A, indices: Array, updates: Operand, axis: int = 0, mode: ScatterMode = "set", *, out: A | None = None
+) -> A:
+    """A copy of x with updates at the places that `gather` would read. With "add", this is PyTorch's index_add."""
+    return _scatter("scatter", x, indices, updates, mode, axis)
+
+
+@operator
+def scatter_elements(
+    x: A, indices: Array, updates: Operand, axis: int, mode: ScatterMode = "set", *, out: A | None = None
+) -> A:
+    """As PyTorch's scatter. Updates to one place are applied in order."""
+    return _scatter("scatter_elements", x, indices, updates, mode, axis)
+
+
+@operator
+def scatter_nd(
+    x: A, indices: Array, updates: Operand, mode: ScatterMode = "set", batch_axes: int = 0, *, out: A | None = None
+) -> A:
+    """As ONNX's ScatterND: the indices' last axis holds coordinates."""
+    return _scatter("scatter_nd", x, indices, updates, mode, batch_axes)
 
 
 # Reductions
