@@ -5,6 +5,7 @@
 #include "cpu/kernels/grouped.hpp"
 #include "cpu/kernels/loops.hpp"
 #include "cpu/kernels/packing.hpp"
+#include "cpu/kernels/split.hpp"
 #include "cpu/kernels/window.hpp"
 #include "cpu/kernels/winograd.hpp"
 #include "cpu/legalize.hpp"
@@ -64,6 +65,8 @@ class CpuTarget final : public graph::Target {
     };
     return fused.formula.width() == size_of(nest.sum_type()) && std::ranges::all_of(fused.inputs, is_cheap);
   }
+
+  bool sums_over_rows(const Step& fused) const override { return can_sum_over_rows(fused); }
 
   int64_t cache_bytes() const override { return machine().l3_bytes; }
 

@@ -143,13 +143,20 @@ class Fuser {
     steps_[index] = std::move(*best);
   }
 
-  /// Moves a reduction up into a recent one over the same rows of the same tensor. Returns where it ends up.
+  /// Moves a reduction up into a recent one over the same rows of the same tensor. Statistics, which a gradient asks
+  /// for long after the norm, may also go up to where their tensor was written. Returns where it ends up.
   int join_sibling(int index) {
     const Step& step = steps_[index];
     int ready = -1;
     for (const Access& input : step.inputs) ready = std::max(ready, writer_of(input));
     if (step.formula.has(expr::Op::load_at)) return index;  // It must stay behind the check of its indices.
-    for (int earlier = index - 1; earlier > ready && earlier >= index - sibling_distance; --earlier) {
+    const bool is_statistic = replaced(step.outputs[0].strides, step.reduced(), 0) == step.outputs[0].strides &&
+                              schedule_.buffers[step.outputs[0].buffer].kind == ops::Buffer::Kind::temporary;
+    for (int earlier = index - 1; earlier > ready; --earlier) {
+      if (earlier < index - sibling_distance) {
+        if (!is_statistic) break;
+        earlier = std::min(earlier, ready + sibling_distance);
+      }
       Step& sibling = steps_[earlier];
       const auto is_shared = [&](const Access& input) {
         return input.buffer != Access::no_buffer && std::ranges::find(sibling.inputs, input) != sibling.inputs.end();

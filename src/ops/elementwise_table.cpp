@@ -158,7 +158,7 @@ const ElementwiseRule rules[] = {
     {"asinh", 1, floats, [](Arguments x) { return asinh(x[0]); },
      [](At p) { return Partials{p.dy * rsqrt(square(p.x) + 1)}; }},
     {"acosh", 1, floats, [](Arguments x) { return acosh(x[0]); },
-     [](At p) { return Partials{p.dy * rsqrt((p.x - 1) * (p.x + 1))}; }},
+     [](At p) { return Partials{p.dy * rsqrt((abs(p.x) - 1) * (abs(p.x) + 1))}; }},
     {"atanh", 1, floats, [](Arguments x) { return atanh(x[0]); },
      [](At p) { return Partials{p.dy / ((1 - p.x) * (1 + p.x))}; }},
 
@@ -182,7 +182,7 @@ const ElementwiseRule rules[] = {
     {"softplus", 1, floats, [](Arguments x) { return softplus(x[0]); },
      [](At p) { return Partials{p.dy * sigmoid(p.x)}; }},
     {"softsign", 1, floats, [](Arguments x) { return x[0] / (abs(x[0]) + 1.0); },
-     [](At p) { return Partials{p.dy / square(abs(p.x) + 1)}; }},
+     [](At p) { return Partials{p.dy * (1 - abs(p.y)) / (abs(p.x) + 1)}; }},
     {"mish", 1, floats, [](Arguments x) { return mish(x[0]); }, mish_gradient},
     {"hard_sigmoid", 3, floats, [](Arguments x) { return clamp(exact_fma(x[0], x[1], x[2]), 0, 1); },
      hard_sigmoid_gradient},

@@ -45,7 +45,7 @@ def check(
 ) -> None:
     """With static sizes, and again with dynamic ones in another layout. Arrays in `static` keep their sizes."""
     varied = [i for i, array in enumerate(arrays) if array.is_floating_point()]
-    wide = [array.double().requires_grad_() if i in varied else array for i, array in enumerate(arrays)]
+    wide = [array.detach().double().requires_grad_() if i in varied else array for i, array in enumerate(arrays)]
     sources = [wide[i] for i in varied]
     expected = [theirs(*wide)]
     last, seeds = expected[:], []

@@ -35,6 +35,7 @@ def test_find_package(prefix, repository, tmp_path, output_of):
     output_of("cmake", "-G", "Ninja", "-S", repository / "examples/cpp", "-B", tmp_path, f"-Dkiln_ROOT={prefix}")
     output_of("cmake", "--build", tmp_path)
     assert output_of(tmp_path / "edges") == EDGES
+    assert float(output_of(tmp_path / "train").split()[-1]) > 0.95  # Its accuracy; chance is a third.
 
 
 def test_the_readmes_cpp_with_pkg_config(prefix, repository, tmp_path, output_of):
@@ -54,6 +55,10 @@ def test_the_readmes_python(repository, output_of):
 
 def test_the_manuals_python(repository, output_of):
     assert "conv" in output_of(sys.executable, "-c", code_blocks(repository / "docs/python.md", "python"))
+
+
+def test_the_training_manuals_python(repository, output_of):
+    assert output_of(sys.executable, "-c", code_blocks(repository / "docs/training.md", "python")) == "True\n"
 
 
 def test_the_decoding_manuals_python(repository, output_of):

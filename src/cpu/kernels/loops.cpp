@@ -61,6 +61,7 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
   columns_ = step.extents[swept];
 
   spec_.formula = step.formula;
+  spec_.summed_outputs = step.as<ops::Loops>()->summed_outputs;
   spec_.along = has_axis(step.reduced(), swept);
   spec_.reduced_loops = std::popcount(step.reduced()) - spec_.along;
   bool strided = false;
@@ -138,7 +139,7 @@ void LoopsRoutine::choose_tasks(const ops::Step& step, int threads) {
   const int64_t vectors = element_count(step.extents) / columns_ * ceil_div(columns_, lanes_);
   const int64_t wanted = wanted_tasks(
       static_cast<double>(vectors) * (static_cast<double>(spec_.operands.size()) + step.formula.cost() / 3.0), threads);
-  const int64_t row_groups = ceil_div(rows_, spec_.row_group);
+  const int64_t row_groups = spec_.summed_outputs ? 1 : ceil_div(rows_, spec_.row_group);
   const int64_t blocks =
       spec_.along || spec_.fixed_vectors >= 0 ? 1 : std::max<int64_t>(columns_ / (spec_.unroll * spec_.lanes()), 1);
   if (transposes_ && spec_.bypasses_cache) {
@@ -179,6 +180,8 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
   // Where one group holds all the rows, the kernel's loop over groups can take the innermost outer axis.
   const bool repeats = transposes_ && rows_ == spec_.row_group && !outer_extents_.empty();
   Dims index = index_at(outer.first, outer_extents_);
+  const uint64_t summed_operands = uint64_t{spec_.summed_outputs}
+                                   << (outer_steps_.size() - spec_.formula.results.size());
   const auto call = [&](const Kernel& kernel, int64_t first_row, int64_t count) {
     const int64_t spacing = spreads_groups_ ? count : 1, advance = spreads_groups_ ? 1 : spec_.row_group;
     for (size_t i = 0; i < outer_steps_.size(); ++i) {
@@ -188,6 +191,8 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
           operands[i] + offset_of(index, outer_steps_[i]) + first_row * row_step + columns.first * own[Spec::lane_step];
       own[Spec::row_step] = spacing * row_step;
       own[Spec::group_step] = repeats ? outer_steps_[i].back() : advance * row_step;
+      if (first_row == 0 && summed_operands >> i & 1)
+        std::memset(reinterpret_cast<void*>(own[Spec::address]), 0, columns_ * own[Spec::lane_step]);
     }
     arguments[Spec::rows] = count;
     kernel(arguments);

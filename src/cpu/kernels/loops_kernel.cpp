@@ -400,9 +400,23 @@ class Generator {
 
   void store_output(size_t output, const Pointers& pointers, Slots slots, std::span<NodeValues> values) {
     emit(formula_.results[output], pointers, slots, values);
+    if (spec_.summed_outputs >> output & 1) return add_to_output(output, pointers, slots, values);
     for (size_t slot = 0; slot < slots.size(); ++slot)
       store(b_, place_of(inputs_ + output, pointers, slots[slot]), values[slot][formula_.results[output]],
             spec_.bypasses_cache && output == 0);
+  }
+
+  /// The rows of a group are neighbouring slots, and share a load and a store.
+  void add_to_output(size_t output, const Pointers& pointers, Slots slots, std::span<NodeValues> values) {
+    const int result = formula_.results[output];
+    for (size_t slot = 0; slot < slots.size();) {
+      const int vector = slots[slot].vector;
+      const Place place = place_of(inputs_ + output, pointers, slots[slot]);
+      Reg sum = load(b_, place);
+      for (; slot < slots.size() && slots[slot].vector == vector; ++slot)
+        sum = b_.op(Op::add, nodes_[result].type, sum, values[slot][result]);
+      store(b_, place, sum, false);
+    }
   }
 
   void run_pass(size_t index, const Pointers& start, Slots outer_slots, std::span<NodeValues> outer_values) {
@@ -557,7 +571,7 @@ class Generator {
 KernelPointer loops_kernel(const Spec& spec) {
   Key key;
   key << spec.formula << spec.along << spec.reduced_loops << spec.unroll << spec.tail << spec.fixed_vectors
-      << spec.row_group << spec.long_sums << spec.may_stash << spec.bypasses_cache;
+      << spec.row_group << spec.long_sums << spec.may_stash << spec.bypasses_cache << spec.summed_outputs;
   for (const auto& [dtype, lanes, in_row, by_row, is_large] : spec.operands)
     key << (static_cast<int>(dtype) << 8 | static_cast<int>(lanes) << 3 | in_row << 2 | by_row << 1 | is_large);
   return cached_kernel(spec.formula.has(Op::reduce) ? "reduce" : "map", key,

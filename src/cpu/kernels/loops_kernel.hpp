@@ -28,8 +28,9 @@ struct LoopsKernelSpec {
   int fixed_vectors = -1;  ///< For a short axis, how many whole vectors it has: it is swept with no loop.
   int row_group =
       1;  ///< Rows done at once: where an operand is transposed, or rows are too short to hide their latencies.
-  bool long_sums = false;  ///< Whether sums need a second level so as not to drift.
-  bool may_stash = false;  ///< Whether scratch can hold a value for each element, from one pass to the next.
+  bool long_sums = false;       ///< Whether sums need a second level so as not to drift.
+  uint32_t summed_outputs = 0;  ///< Bit i: results are added to output i, which all rows share.
+  bool may_stash = false;       ///< Whether scratch can hold a value for each element, from one pass to the next.
 
   bool bypasses_cache =
       false;  ///< Whether whole vectors of the first output, which are aligned, go straight to memory.

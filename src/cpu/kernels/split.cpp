@@ -41,9 +41,48 @@ std::optional<Split> choose_split(const Step& step) {
   return Split{axis, chunk, keeps_swept};
 }
 
+/// Each chunk of rows adds into sums of its own, which stay in the cache, and a second step adds those up.
+void add_with_summed_outputs(ops::Schedule& schedule, Step step) {
+  simplify_axes(step);
+  const int64_t rows = step.extents[0], columns = step.extents[1];
+  const int64_t chunk = std::min(rows, std::clamp<int64_t>(round_up(rows / 16, 4), 16, 128)),
+                chunks = ceil_div(rows, chunk);
+  ops::Loops& nest = std::get<ops::Loops>(step.nest);
+  Step total{.nest = ops::Loops{1}, .extents = {chunks, columns}, .nodes = step.nodes};
+  for (int i = 0; i < std::ssize(step.outputs); ++i) {
+    if (!has_axis(nest.summed_outputs, i)) continue;
+    const ops::Access parts =
+        schedule.temporary(step.formula.nodes[step.formula.results[i]].type, total.extents, {0, 1});
+    const expr::Expr part = total.formula.load(operand_number(total.inputs, parts), parts.dtype);
+    total.formula.results.push_back(reduce(expr::Reducer::sum, part).id);
+    total.outputs.push_back(std::exchange(step.outputs[i], parts));
+  }
+  nest.reduced = 4;
+  for (auto* accesses : {&step.inputs, &step.outputs})
+    for (ops::Access& access : *accesses) {
+      const bool is_part = std::ranges::count(total.inputs, access) > 0;
+      access.strides = is_part ? Dims{columns, 0, 1} : joined({chunk * access.strides[0]}, access.strides);
+    }
+  step.extents = {rows / chunk, chunk, columns};
+  schedule.add(step);
+  if (rows % chunk) {
+    step.extents = {1, rows % chunk, columns};
+    for (auto* accesses : {&step.inputs, &step.outputs})
+      for (ops::Access& access : *accesses) slice_access(access, 0, rows / chunk);
+    schedule.add(std::move(step));
+  }
+  add_loops(schedule, std::move(total));
+}
+
 }  // namespace
 
+bool can_sum_over_rows(Step step) {
+  simplify_axes(step);
+  return step.extents.size() == 2 && step.reduced() == 2 && !choose_split(step);
+}
+
 void add_loops(ops::Schedule& schedule, Step step) {
+  if (step.as<ops::Loops>()->summed_outputs) return add_with_summed_outputs(schedule, std::move(step));
   if (step.reduced()) {
     Step simple = step;
     simplify_axes(simple);

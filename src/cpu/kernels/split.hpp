@@ -8,4 +8,7 @@ namespace kiln::cpu {
 /// accurate becomes partial reductions, whose number depends on the problem alone, and then their combination.
 void add_loops(ops::Schedule& schedule, ops::Step step);
 
+/// As Target::sums_over_rows.
+bool can_sum_over_rows(ops::Step step);
+
 }  // namespace kiln::cpu
