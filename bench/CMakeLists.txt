@@ -7,7 +7,7 @@ find_library(LIBXSMM xsmm REQUIRED HINTS ${KILN_BENCH_PEERS}/lib)
 
 nanobind_add_module(kiln_bench NOMINSIZE NB_SUPPRESS_WARNINGS
   native/kiln.cpp native/libxsmm.cpp native/limits.cpp native/module.cpp native/onednn.cpp
-  native/onednn_narrow.cpp)
+  native/onednn_narrow.cpp native/onednn_recurrent.cpp)
 target_link_libraries(kiln_bench PRIVATE kiln::kiln DNNL::dnnl ${LIBXSMM})
 # By flag and not by path, so that at run time the OpenMP of the prefix serves everybody.
 target_compile_options(kiln_bench PRIVATE ${OpenMP_CXX_FLAGS})

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import kiln_bench
 
-from . import architectures, cliffs, decoding, machine, overheads, precision, quantized, report
+from . import architectures, cliffs, decoding, machine, overheads, precision, quantized, recurrent, report
 from .cases import SUITE, Case, cases_of
 from .contest import Result, contest
 from .models import TOLERANCE, Model, ModelResult
@@ -21,7 +21,18 @@ from .workload import Workload
 
 ROOT = Path(__file__).parent.parent
 MODELS = Path(os.environ.get("KILN_BENCH_MODELS", ROOT / ".cache/bench/models"))
-PARTS = ("classes", "layouts", "overheads", "models", "startup", "precision", "quantized", "decoding", "cliffs")
+PARTS = (
+    "classes",
+    "layouts",
+    "overheads",
+    "models",
+    "startup",
+    "precision",
+    "quantized",
+    "decoding",
+    "recurrent",
+    "cliffs",
+)
 FORMS = [*quantized.VARIANTS, *decoding.FORMS]
 PEERS = [library for library in TITLES if library != "kiln"]
 
@@ -94,6 +105,7 @@ class Results:
     agreements: list[quantized.Agreement] = field(default_factory=list)
     quantized_models: list[Result] = field(default_factory=list)
     decoding: list[Result] = field(default_factory=list)
+    recurrent: list[Result] = field(default_factory=list)
     changes: list[cliffs.Change] = field(default_factory=list)
 
 
@@ -220,6 +232,17 @@ class Run:
             )
         self.show("decoding", report.times_table("SmolLM2-135M, ms", 1e-3, speeds), preface, speeds)
 
+    def recurrent(self) -> None:
+        options, results = self.options, self.results.recurrent
+        for case in recurrent.cases(options.seed if options.set == "holdout" else None):
+            if not options.filter or any(word in str(case) for word in options.filter):
+                progress(str(case))
+                work = recurrent.Workload(case)
+                for limits in self.results.limits.values():
+                    results.append(recurrent.contest(work, options.libraries, limits, options.rounds))
+        section = "recurrent" if options.set == "main" else "recurrent holdout"
+        self.show(section, report.cases_table(results, plans=False), self.results.description, results)
+
     def cliffs(self) -> None:
         changes = self.results.changes
         for base in self.options.case or self.select("", [Case.parse(text) for text in SUITE["cliffs"]["cases"]]):
@@ -236,7 +259,7 @@ def main() -> None:
     run = Run(options)
     stages = {"classes": run.classes, "layouts": run.classes, "overheads": run.overheads}
     stages |= {"models": run.models, "startup": run.models, "precision": run.precision, "quantized": run.quantized}
-    stages |= {"decoding": run.decoding, "cliffs": run.cliffs}
+    stages |= {"decoding": run.decoding, "recurrent": run.recurrent, "cliffs": run.cliffs}
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for stage in dict.fromkeys(stage for part, stage in stages.items() if part in options.parts):
         stage()
@@ -248,7 +271,7 @@ def main() -> None:
     if run.failed:
         sys.exit("Kiln failed or gave a wrong result, so nothing is published.")
     if options.publish:
-        for page in ("performance", "precision", "decoding"):
+        for page in ("performance", "precision", "decoding", "recurrent"):
             report.publish(ROOT / f"docs/{page}.md", run.sections)
         if {"classes", "models"} <= set(run.sections):
             chart = report.chart(run.results.classes, run.results.models, options.threads[-1])

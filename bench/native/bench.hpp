@@ -54,6 +54,7 @@ Runner prepare_kiln(const Problem& problem);
 /// The strategies are listed in bench/peers.py. A problem that oneDNN refuses gets no calls.
 Runner prepare_onednn(const Problem& problem, const std::string& strategy);
 Runner prepare_onednn_narrow(const NarrowMatmul& problem);
+Runner prepare_onednn_recurrent(const Problem& problem);
 Runner prepare_libxsmm(const Problem& problem);
 
 /// Aligned to a cache line and, like NumPy's arrays, on huge pages from 4 MB up.

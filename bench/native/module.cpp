@@ -89,6 +89,7 @@ NB_MODULE(kiln_bench, module) {
       .def_ro("setup_seconds", &Runner::setup_seconds);
   module.def("kiln", timed<prepare_kiln>);
   module.def("onednn", timed<prepare_onednn, std::string>);
+  module.def("onednn_recurrent", prepare_onednn_recurrent);
   module.def("libxsmm", timed<prepare_libxsmm>);
   module.def("onednn_narrow", [](const std::vector<std::string>& types, const Sizes& sizes, int64_t group,
                                  const std::vector<std::vector<uintptr_t>>& copies, int threads) {

@@ -17,6 +17,8 @@ struct Symbol {
   std::vector<const Symbol*> sources;
   bool reads_only_shapes = false;
   std::optional<size_t> model_input;
+  bool needs_a_run =
+      false;  ///< It follows from a loop's turn or from a shape that depends on data, so no pin tells it.
 };
 
 /// Null stands for an input that is left out.
@@ -87,7 +89,10 @@ class Importer {
   }
 
  private:
-  const Symbol* add(Symbol symbol) { return &symbols_.emplace_back(std::move(symbol)); }
+  const Symbol* add(Symbol symbol) {
+    for (const Symbol* source : symbol.sources) symbol.needs_a_run |= source && source->needs_a_run;
+    return &symbols_.emplace_back(std::move(symbol));
+  }
 
   Symbols import_graph(const GraphProto& graph, Scope scope, const Symbols& inputs) {
     if (inputs.size() > graph.inputs.size())
@@ -125,22 +130,37 @@ class Importer {
 
   Symbols convert(const NodeProto& node, const Attributes& attributes, const Scope& scope, const Symbols& inputs) {
     Symbols sources = inputs;
-    const auto inliner = [&](const GraphProto& subgraph) {
-      if (!subgraph.inputs.empty()) invalid("its subgraph has inputs; expected none");
-      const Symbols outputs = import_graph(subgraph, {scope.opset, scope.arguments, &scope}, {});
+    const auto import = [&](const GraphProto& subgraph, const std::vector<Value>& values) {
+      if (subgraph.inputs.size() != values.size())
+        invalid("its subgraph has {} inputs; expected {}", subgraph.inputs.size(), values.size());
+      // A body is imported again when the shapes of its states change.
+      if ((subgraph_nodes_ += std::ssize(subgraph.nodes) + 1) > max_nodes)
+        unsupported("the model's subgraphs expand to more than {} nodes", max_nodes);
+      const Symbol* origin = add({{}, inputs, false, {}, true});
+      Symbols parameters;
+      for (const Value& value : values) parameters.push_back(add({value, {origin}}));
+      const Symbols outputs = import_graph(subgraph, {scope.opset, scope.arguments, &scope}, parameters);
       sources.insert(sources.end(), outputs.begin(), outputs.end());
       return values_of(outputs);
+    };
+    const auto can_know = [&](int input) {
+      try {
+        return !inputs[input]->needs_a_run && !pins_for({input}, inputs).empty();
+      } catch (const Error&) {
+        return false;
+      }
     };
     graph_.set_label(node.label());
     Results results;
     try {
-      results = converters().at(node.qualified_type())(
-          Node(node, attributes, model_.tensors, scope.opset, graph_, values_of(inputs), inliner, remembered_));
+      results = converters().at(node.qualified_type())(Node(node, attributes, model_.tensors, scope.opset, graph_,
+                                                            values_of(inputs), {import, can_know}, remembered_));
     } catch (const NotKnownYet& need) {
       throw NeedsPins{pins_for(need, inputs)};
     }
     // The outputs share one list of sources, so that memory stays linear in the size of the file.
-    const Symbol* origin = add({{}, std::move(sources), node.type == "Shape" || node.type == "Size"});
+    const Symbol* origin =
+        add({{}, std::move(sources), node.type == "Shape" || node.type == "Size", {}, selection_.contains(node.type)});
     Symbols outputs;
     for (const Value& value : results) outputs.push_back(value ? add({value, {origin}}) : nullptr);
     return outputs;
@@ -185,6 +205,8 @@ class Importer {
   std::vector<Value> inputs_;
   std::deque<Symbol> symbols_;
   Remembered remembered_;
+  const Converters selection_ = selection_converters();
+  int64_t subgraph_nodes_ = 0;
 };
 
 }  // namespace

@@ -31,9 +31,11 @@ Value Node::input(int input, int rank) const {
   return value;
 }
 
-std::vector<Value> Node::inputs() const {
-  std::vector<Value> values = {(*this)[0]};
-  for (int input = 1; input < std::ssize(inputs_); ++input) values.push_back((*this)[input]);
+std::vector<Value> Node::inputs() const { return inputs_.empty() ? std::vector{(*this)[0]} : inputs_from(0); }
+
+std::vector<Value> Node::inputs_from(int first) const {
+  std::vector<Value> values;
+  for (int input = first; input < std::ssize(inputs_); ++input) values.push_back((*this)[input]);
   return values;
 }
 
@@ -105,6 +107,10 @@ std::vector<float> Node::numbers(std::string_view name) const {
   return attribute(name, "a list of floats", std::optional(std::vector<float>()));
 }
 
+std::vector<std::string> Node::texts(std::string_view name) const {
+  return attribute(name, "a list of strings", std::optional(std::vector<std::string>()));
+}
+
 int Node::axis(int rank, std::optional<int64_t> fallback) const { return from_front(integer("axis", fallback), rank); }
 
 DType Node::dtype(std::string_view name, std::optional<DType> fallback) const {
@@ -115,8 +121,8 @@ Value Node::tensor(std::string_view name) const {
   return graph().constant(tensors_[attribute<TensorIndex>(name, "a tensor", {}).index]);
 }
 
-std::vector<Value> Node::inline_graph(std::string_view name) const {
-  return inliner_(*attribute<std::shared_ptr<GraphProto>>(name, "a graph", {}));
+std::vector<Value> Node::inline_graph(std::string_view name, const std::vector<Value>& inputs) const {
+  return inliner_.import(*attribute<std::shared_ptr<GraphProto>>(name, "a graph", {}), inputs);
 }
 
 int Node::choice(std::string_view name, std::initializer_list<std::string_view> choices) const {
@@ -143,9 +149,10 @@ Value Node::remembered(const Value& source, int64_t number, const std::function<
 const Converters& converters() {
   static const Converters all = [] {
     Converters merged;
-    for (const auto family : {elementwise_converters, movement_converters, generator_converters, reduction_converters,
-                              normalization_converters, window_converters, product_converters, attention_converters,
-                              quantization_converters})
+    for (const auto family :
+         {elementwise_converters, movement_converters, control_converters, selection_converters, recurrent_converters,
+          generator_converters, reduction_converters, normalization_converters, window_converters, product_converters,
+          attention_converters, quantization_converters})
       merged.merge(family());
     return merged;
   }();

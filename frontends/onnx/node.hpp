@@ -20,8 +20,12 @@ using Remembered = std::map<std::pair<int, int64_t>, Value>;
 
 class Node {
  public:
-  /// Imports a subgraph in this node's scope, and returns its outputs.
-  using Inliner = std::function<std::vector<Value>(const GraphProto&)>;
+  /// What the importer does for operators that hold subgraphs.
+  struct Inliner {
+    /// Imports a subgraph in this node's scope, and returns its outputs.
+    std::function<std::vector<Value>(const GraphProto&, const std::vector<Value>& inputs)> import;
+    std::function<bool(int input)> can_know;
+  };
 
   Node(const NodeProto& proto, const Attributes& attributes, const std::vector<Tensor>& tensors, int64_t opset,
        Graph graph, std::vector<Value> inputs, Inliner inliner, Remembered& remembered);
@@ -41,6 +45,7 @@ class Node {
   Value optional(int input) const { return input < std::ssize(inputs_) ? inputs_[input] : Value(); }
   /// At least one, with none left out.
   std::vector<Value> inputs() const;
+  std::vector<Value> inputs_from(int first) const;
   /// An input of one element, as rank 0.
   Value scalar(int input) const { return reshape((*this)[input], Dims()); }
   /// An input as an s64 list of static length.
@@ -48,6 +53,8 @@ class Node {
   /// The elements of an input, which the importer must know.
   std::vector<int64_t> known_integers(int input) const;
   int64_t known_integer(int input) const;
+  /// Whether specializing the model further may make an input known.
+  bool can_know(int input) const { return inliner_.can_know(input); }
   /// A list that was an attribute in older opsets and is an input now. Empty if there is neither.
   std::vector<int64_t> known_integers(std::string_view attribute, int input) const;
 
@@ -62,12 +69,13 @@ class Node {
   /// Empty if there is none.
   std::vector<int64_t> integers(std::string_view name) const;
   std::vector<float> numbers(std::string_view name) const;
+  std::vector<std::string> texts(std::string_view name) const;
   /// The attribute "axis", counted from the front of `rank` axes.
   int axis(int rank, std::optional<int64_t> fallback = {}) const;
   /// An element type, given by its code. 0 stands for the fallback.
   DType dtype(std::string_view name, std::optional<DType> fallback = {}) const;
   Value tensor(std::string_view name) const;
-  std::vector<Value> inline_graph(std::string_view name) const;
+  std::vector<Value> inline_graph(std::string_view name, const std::vector<Value>& inputs = {}) const;
   /// The position of a text attribute's value among `choices`, of which the first is the default.
   int choice(std::string_view name, std::initializer_list<std::string_view> choices) const;
 
@@ -103,6 +111,9 @@ using Converters = std::map<std::string_view, Converter>;
 /// One for each file in operators/.
 Converters elementwise_converters();
 Converters movement_converters();
+Converters control_converters();
+Converters selection_converters();
+Converters recurrent_converters();
 Converters generator_converters();
 Converters reduction_converters();
 Converters normalization_converters();

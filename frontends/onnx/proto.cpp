@@ -108,6 +108,7 @@ class Parser {
     float number = 0;
     std::vector<float> numbers;
     std::vector<int64_t> integers;
+    std::vector<std::string> texts;
     for (auto reader = fields_of(message); reader.next();) {
       switch (reader.tag_and_type()) {
         case float_field(2): number = reader.get_float(); break;
@@ -117,6 +118,7 @@ class Parser {
           break;
         case varint_field(8):
         case bytes_field(8): for_each_integer(reader, [&](int64_t value) { integers.push_back(value); }); break;
+        case bytes_field(9): texts.push_back(reader.get_string()); break;
         default: reader.skip();
       }
     }
@@ -129,6 +131,7 @@ class Parser {
       case 5: return {name, std::make_shared<GraphProto>(graph(find_bytes(message, 6), depth + 1))};
       case 6: return {name, std::move(numbers)};
       case 7: return {name, std::move(integers)};
+      case 8: return {name, std::move(texts)};
       default: return {name, std::monostate()};
     }
   }

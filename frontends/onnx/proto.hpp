@@ -32,7 +32,7 @@ struct AttributeReference {
 
 /// The first alternative stands for the kinds that no operator of Kiln's reads.
 using Attribute = std::variant<std::monostate, float, int64_t, std::string, std::vector<float>, std::vector<int64_t>,
-                               TensorIndex, std::shared_ptr<GraphProto>, AttributeReference>;
+                               std::vector<std::string>, TensorIndex, std::shared_ptr<GraphProto>, AttributeReference>;
 using Attributes = std::map<std::string, Attribute, std::less<>>;
 
 /// Domain, name and overload. ONNX's own domain is empty.

@@ -1,6 +1,7 @@
 // Everything that a program needs to build, compile and run a graph.
 #pragma once
 
+#include <kiln/control.hpp>
 #include <kiln/decoding.hpp>
 #include <kiln/device.hpp>
 #include <kiln/dims.hpp>
@@ -10,5 +11,7 @@
 #include <kiln/ops.hpp>
 #include <kiln/program.hpp>
 #include <kiln/quantization.hpp>
+#include <kiln/recurrent.hpp>
+#include <kiln/selection.hpp>
 #include <kiln/tensor.hpp>
 #include <kiln/training.hpp>

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <kiln/program.hpp>
 
+#include "api/stages.hpp"
 #include "api/views.hpp"
 #include "api/workspaces.hpp"
 #include "base/cache.hpp"
@@ -18,6 +19,7 @@
 #include "graph/patterns.hpp"
 #include "graph/plan.hpp"
 #include "graph/relocation.hpp"
+#include "graph/segments.hpp"
 #include "ops/cache.hpp"
 
 namespace kiln {
@@ -71,12 +73,14 @@ class Program::Impl {
         runner_(driver_ ? std::make_unique<const gpu::Runner>(*driver_) : nullptr),
         options_(options),
         target_(driver_ ? gpu::make_target(*driver_, options, cpu::make_target(options)) : cpu::make_target(options)),
+        stages_(stages_of(*network)),
         network_(prepared(network)),
         lowerer_(network_) {}
 
   /// With no `given` outputs, the plan chooses their layouts.
   std::shared_ptr<const Planned> plan_for(Views views, const Views* given, const RunOptions& run_options) const {
     require(views.size() == inputs.size(), "given {} inputs, expected {}", views.size(), inputs.size());
+    if (stages_) unsupported("this program waits for its own results, so it can't be planned ahead of a run");
     if (driver_ && gpu::is_forked()) gpu::driver_of(device);  // Refuses, and says why.
     const int threads = driver_ ? 1 : thread_count(run_options);
     Key key;
@@ -152,6 +156,16 @@ class Program::Impl {
     std::vector<std::pair<View, View>> written_;
   };
 
+  /// Whether the host has to see results on the way. Then there is no plan for the whole, and only this runs it.
+  bool has_stages() const { return stages_ != nullptr; }
+  std::vector<Tensor> run_stages(Views views, const Views* given, const RunOptions& run_options) const {
+    require(views.size() == inputs.size(), "given {} inputs, expected {}", views.size(), inputs.size());
+    for (size_t i = 0; i < views.size(); ++i)
+      check_view("input", inputs[i], views[i], is_host(views[i].device) ? Device::cpu() : device);
+    check_addresses("input", inputs, views);
+    return stages_->run(views, given, run_options);
+  }
+
   bool is_captured() const { return runner_ && runner_->is_captured(); }
 
   const std::vector<Port> inputs, outputs;
@@ -167,6 +181,13 @@ class Program::Impl {
     if (threads == 0 || run_options.executor)
       threads = std::min(threads ? threads : max_workers, executor_of(run_options).concurrency());
     return std::clamp(threads, 1, max_workers);
+  }
+
+  /// Takes the network's work, if it has to be cut into segments.
+  std::unique_ptr<const Stages> stages_of(ops::Network& network) const {
+    if (!graph::needs_segments(network)) return nullptr;
+    graph::fold_constants(network, *target_, thread_count({}));
+    return std::make_unique<const Stages>(std::exchange(network, {}), device, options_);
   }
 
   std::shared_ptr<const ops::Network> prepared(const std::shared_ptr<ops::Network>& network) const {
@@ -280,6 +301,7 @@ class Program::Impl {
   const CompileOptions options_;
   const bool verbose_ = settings().verbose;
   const std::unique_ptr<const graph::Target> target_;
+  const std::unique_ptr<const Stages> stages_;
   const std::shared_ptr<const ops::Network> network_;
   const graph::Lowerer lowerer_;
 
@@ -295,6 +317,7 @@ bool Program::is_captured() const { return impl_->is_captured(); }
 using Staged = Program::Impl::Staged;
 
 void Program::run(Views inputs, Views outputs, const RunOptions& options) const {
+  if (impl_->has_stages()) return impl_->run_stages(inputs, &outputs, options), void();
   const Staged in(*impl_, inputs, Staged::Role::inputs, options), out(*impl_, outputs, Staged::Role::outputs, options);
   impl_->run(impl_->plan_for(in.views, &out.views, options), in.views, out.views, options);
   in.copy_back();
@@ -302,6 +325,7 @@ void Program::run(Views inputs, Views outputs, const RunOptions& options) const 
 }
 
 std::vector<Tensor> Program::run_with(Views inputs, const RunOptions& options) const {
+  if (impl_->has_stages()) return impl_->run_stages(inputs, nullptr, options);
   const Staged in(*impl_, inputs, Staged::Role::inputs, options);
   const auto planned = impl_->plan_for(in.views, nullptr, options);
   std::vector<View> views = planned->outputs;
@@ -319,13 +343,23 @@ std::vector<Tensor> Program::run_with(Views inputs, const RunOptions& options) c
 }
 
 std::vector<Dims> Program::output_shapes(Views inputs) const {
-  const auto planned = impl_->plan_for(inputs, nullptr, {});
   std::vector<Dims> shapes;
+  if (impl_->has_stages()) {
+    for (const Tensor& tensor : run(inputs)) shapes.push_back(tensor.shape());
+    return shapes;
+  }
+  const auto planned = impl_->plan_for(inputs, nullptr, {});
   for (const View& view : planned->outputs) shapes.push_back(view.shape);
   return shapes;
 }
 
 std::vector<StepInfo> Program::explain(Views inputs, const RunOptions& options) const {
+  if (impl_->has_stages()) {
+    std::vector<StepInfo> steps;
+    run_with(inputs, {.executor = options.executor, .profile = &steps, .queue = options.queue});
+    for (StepInfo& step : steps) step.start = step.seconds = 0;
+    return steps;
+  }
   const Staged in(*impl_, inputs, Staged::Role::layouts, options);
   return impl_->plan_for(in.views, nullptr, options)->plan.explain();
 }
@@ -340,10 +374,14 @@ Program compile_network(ops::Network& source, bool consume, Device device, const
   const FloatMode mode(false);
   const std::shared_ptr<ops::Network> network = graph::rewrite_patterns(source);
   if (consume) source = {};
-  return Program(std::make_shared<const Program::Impl>(network, device, options));
+  return program_of(network, device, options);
 }
 
 }  // namespace
+
+Program program_of(const std::shared_ptr<ops::Network>& network, Device device, const CompileOptions& options) {
+  return Program(std::make_shared<const Program::Impl>(network, device, options));
+}
 
 Program compile(const Graph& graph, Device device, const CompileOptions& options) {
   return compile_network(*graph.network(), false, device, options);

@@ -1,6 +1,7 @@
 #include "gpu/runner.hpp"
 
 #include "base/errors.hpp"
+#include "graph/repeat.hpp"
 #include "ops/cache.hpp"
 
 namespace kiln::gpu {
@@ -12,7 +13,59 @@ const Routine& routine_of(const graph::Plan& plan, size_t step) {
   return static_cast<const Routine&>(plan.routine(step));
 }
 
+const graph::RepeatRoutine& repeat_of(const graph::Plan& plan, size_t step) {
+  return static_cast<const graph::RepeatRoutine&>(plan.routine(step));
+}
+
 }  // namespace
+
+/// One run's commands, with each loop written out.
+class Runner::CommandList {
+ public:
+  /// In a caller's graph nobody would read a fault, so a check gets no place for one, and traps.
+  CommandList(const graph::Plan& plan, bool reports) : reports_(reports) { addresses_.reserve(survey(plan)); }
+
+  void add(const graph::Plan& plan, size_t step, Views inputs, Views outputs, Address memory) {
+    const size_t first = addresses_.size();
+    plan.for_each_address(step, inputs, outputs, memory, [&](Address address) { addresses_.push_back(address); });
+    const Address scratch{memory.buffer, memory.offset + plan.scratch_offset()};
+    if (plan.steps()[step].as<ops::Repeat>()) {
+      const graph::RepeatRoutine& repeat = repeat_of(plan, step);
+      return repeat.for_each_step(
+          std::span(addresses_).subspan(first),
+          [&](size_t inner, Views from, Views to, int64_t) { add(repeat.body, inner, from, to, scratch); });
+    }
+    addresses_.push_back(scratch);
+    const auto check = std::ranges::find(checks, Check(&plan, step));
+    addresses_.push_back(check != checks.end() ? Address{faults, fault_bytes * (check - checks.begin())} : Address{});
+    for (const Launch& launch : routine_of(plan, step).launches)
+      commands.push_back({&launch, std::span(addresses_).subspan(first)});
+  }
+
+  std::vector<const Routine*> routines;
+  std::vector<Check> checks;
+  void* faults = nullptr;
+  std::vector<Command> commands;
+
+ private:
+  /// Lists the routines and the checks, and counts the addresses.
+  size_t survey(const graph::Plan& plan) {
+    size_t count = 0;
+    for (size_t index = 0; index < plan.steps().size(); ++index) {
+      const ops::Step& step = plan.steps()[index];
+      count += fault_operand(step) + 1;
+      if (step.as<ops::Repeat>())
+        count += step.extents[0] * survey(repeat_of(plan, index).body);
+      else
+        routines.push_back(&routine_of(plan, index));
+      if (ops::checks_elements(step) && reports_) checks.emplace_back(&plan, index);
+    }
+    return count;
+  }
+
+  const bool reports_;
+  std::vector<Address> addresses_;
+};
 
 /// Takes a workspace that costs no wait: the one that this queue used last, or an idle one, or a new one. One that a
 /// caller's graph refers to is never lent to anything else.
@@ -63,16 +116,16 @@ void Runner::reserve(Workspace& workspace, int64_t bytes, int64_t faults) const 
 }
 
 /// A check leaves an index that is out of range in its place, which otherwise holds 0.
-void Runner::report_faults(const graph::Plan& plan, const Workspace& workspace, std::span<const size_t> checks,
-                           void* queue) const {
+void Runner::report_faults(const Workspace& workspace, std::span<const Check> checks, void* queue) const {
   std::vector<int64_t> indices(checks.size());
   const int64_t bytes = std::ssize(checks) * fault_bytes;
   driver_.read(indices.data(), {workspace.faults.get()}, bytes, queue);
   for (size_t i = 0; i < checks.size(); ++i) {
     if (indices[i] == 0) continue;
     driver_.write({workspace.faults.get()}, std::vector<int64_t>(checks.size()).data(), bytes, queue);
-    const ops::Step& step = plan.steps()[checks[i]];
-    plan.blamed(checks[i], [&] {
+    const auto& [plan, index] = checks[i];
+    const ops::Step& step = plan->steps()[index];
+    plan->blamed(index, [&] {
       if (step.as<ops::Append>()) return ops::check_length(step, indices[i]);
       step.as<ops::IndexCheck>()->check(indices[i]);
     });
@@ -84,51 +137,36 @@ void Runner::run(const std::shared_ptr<const graph::Plan>& plan, Views inputs, V
   const uint64_t capture = driver_.check_queue(queue);
   require(!capture || !profile, "a run can't be profiled or logged while its stream captures a graph");
   const std::vector<ops::Step>& steps = plan->steps();
-  std::vector<const Routine*> routines;
-  std::vector<size_t> checks;
-  size_t address_count = 0;
-  for (size_t step = 0; step < steps.size(); ++step) {
-    routines.push_back(&routine_of(*plan, step));
-    address_count += fault_operand(steps[step]) + 1;
-    if (ops::checks_elements(steps[step]) && !capture) checks.push_back(step);
-  }
-  load_kernels(routines);
+  CommandList list(*plan, !capture);
+  const std::vector<Check>& checks = list.checks;
+  const std::vector<Command>& commands = list.commands;
+  load_kernels(list.routines);
 
   std::optional<Loan> loan;
-  void *memory = nullptr, *faults = nullptr;
+  void* memory = nullptr;
   if (plan->workspace_bytes() > 0 || steps.size() > 1 || !checks.empty()) {
     Workspace& workspace = loan.emplace(*this, queue, capture, plan->workspace_bytes()).workspace();
     reserve(workspace, plan->workspace_bytes(), std::ssize(checks));
     memory = workspace.memory.get();
-    faults = workspace.faults.get();
+    list.faults = workspace.faults.get();
   }
 
-  std::vector<Address> addresses;
-  addresses.reserve(address_count);
-  std::vector<Command> commands;
-  int64_t next_fault = 0;
+  std::vector<size_t> starts;  // Of each step's commands, for a profile.
   for (size_t step = 0; step < steps.size(); ++step) {
-    const size_t first = addresses.size();
-    plan->for_each_address(step, inputs, outputs, {memory}, [&](Address address) { addresses.push_back(address); });
-    addresses.push_back({memory, plan->scratch_offset()});
-    // In a caller's graph nobody would read a fault, so a check gets no place for one, and traps.
-    const bool reports = ops::checks_elements(steps[step]) && !capture;
-    addresses.push_back(reports ? Address{faults, fault_bytes * next_fault++} : Address{});
-    for (const Launch& launch : routines[step]->launches)
-      commands.push_back({&launch, std::span(addresses).subspan(first)});
+    if (profile) starts.push_back(commands.size());
+    list.add(*plan, step, inputs, outputs, {memory});
   }
 
   if (profile) {
     if (loan) loan->workspace().timeline->submit(nullptr, {}, queue);
     driver_.finish(queue);
     *profile = plan->explain();
-    Commands rest = commands;
+    starts.push_back(commands.size());
     double clock = 0;
     for (size_t step = 0; step < steps.size(); ++step) {
-      const size_t count = routines[step]->launches.size();
       (*profile)[step].start = clock;
-      clock += (*profile)[step].seconds = driver_.time(rest.first(count));
-      rest = rest.subspan(count);
+      clock += (*profile)[step].seconds =
+          driver_.time(Commands(commands).subspan(starts[step], starts[step + 1] - starts[step]));
     }
   } else if (loan && !capture) {
     loan->workspace().timeline->submit(plan, commands, queue);
@@ -139,7 +177,7 @@ void Runner::run(const std::shared_ptr<const graph::Plan>& plan, Views inputs, V
     const std::scoped_lock lock(mutex_);
     captured_.insert(plan);
   }
-  if (!checks.empty()) report_faults(*plan, loan->workspace(), checks, queue);
+  if (!checks.empty()) report_faults(loan->workspace(), checks, queue);
 }
 
 }  // namespace kiln::gpu

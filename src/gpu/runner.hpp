@@ -31,10 +31,11 @@ class Runner {
     uint64_t capture = 0;   ///< The caller's graph that it belongs to, if any.
   };
   class Loan;
+  class CommandList;
+  using Check = std::pair<const graph::Plan*, size_t>;  ///< A step that may leave a fault.
 
   void reserve(Workspace& workspace, int64_t bytes, int64_t faults) const;
-  void report_faults(const graph::Plan& plan, const Workspace& workspace, std::span<const size_t> checks,
-                     void* queue) const;
+  void report_faults(const Workspace& workspace, std::span<const Check> checks, void* queue) const;
 
   const Driver& driver_;
   mutable std::mutex mutex_;

@@ -4,6 +4,8 @@
 
 #include "base/memory.hpp"
 #include "graph/plan.hpp"
+#include "graph/scans.hpp"
+#include "ops/bundle.hpp"
 #include "ops/host.hpp"
 
 namespace kiln::graph {
@@ -27,10 +29,18 @@ class Preparer {
   Preparer(ops::Network& network, const Target& target, int threads)
       : network_(network), nodes_(network.nodes), target_(target), threads_(threads) {}
 
-  void run() {
+  void fold_all() {
     drop_unused();
     count_uses();
     for (int id = 0; id < std::ssize(nodes_); ++id) fold(id);
+    drop_unused();
+  }
+
+  void run() {
+    fold_all();
+    prepare_scans(network_, target_, threads_);
+    drop_unused();
+    count_uses();
     pack_weights();
     for (Node& node : nodes_)
       if (node.constant && !node.packed) make_private(*node.constant);
@@ -73,7 +83,8 @@ class Preparer {
 
   void fold(int id) {
     Node& node = nodes_[id];
-    if (!node.op || !std::ranges::all_of(node.inputs, [&](int input) { return nodes_[input].constant.has_value(); }))
+    if (!node.op || node.as<ops::Bundle>() ||
+        !std::ranges::all_of(node.inputs, [&](int input) { return nodes_[input].constant.has_value(); }))
       return;
     node.constant = node.blamed([&] { return computed(node); });
     for (int input : node.inputs) release(input);
@@ -187,6 +198,10 @@ class Preparer {
 };
 
 }  // namespace
+
+void fold_constants(ops::Network& network, const Target& target, int threads) {
+  Preparer(network, target, threads).fold_all();
+}
 
 void prepare_constants(ops::Network& network, const Target& target, int threads) {
   Preparer(network, target, threads).run();

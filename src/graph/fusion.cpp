@@ -77,6 +77,33 @@ std::optional<Step> with_column_sums(Step rows, Step columns) {
   return rows;
 }
 
+/// Two maps as one, if the second reads the first's results only at their own places.
+std::optional<Step> with_map(Step step, const Step& next) {
+  const auto is_plain = [](const Step& map) {
+    return map.as<ops::Loops>() && !map.formula.has(expr::Op::reduce) && !map.formula.has(expr::Op::load_at);
+  };
+  if (!is_plain(step) || !is_plain(next) || step.extents != next.extents ||
+      step.formula.width() != next.formula.width())
+    return std::nullopt;
+  const auto source_of = [&](const Access& input) {
+    return std::ranges::find(step.outputs, input) - step.outputs.begin();
+  };
+  for (const Access& input : next.inputs)
+    if (std::ranges::count(step.outputs, input.buffer, &Access::buffer) > 0 &&
+        (source_of(input) == std::ssize(step.outputs) || !is_float(input.dtype)))
+      return std::nullopt;
+  const Expr result =
+      import_formula(step.formula, step.inputs, next.formula, next.inputs, [&](int, const expr::Node& node) {
+        if (node.op != expr::Op::load || source_of(next.inputs[node.bits]) == std::ssize(step.outputs)) return Expr{};
+        const Access& input = next.inputs[node.bits];
+        return convert(step.formula.at(step.formula.results[source_of(input)]), input.dtype);
+      })[0];
+  step.formula.results.push_back(result.id);
+  step.outputs.push_back(next.outputs[0]);
+  append_nodes(step, next.nodes);
+  return step.inputs.size() + step.outputs.size() <= 2 * max_epilogue_operands ? std::optional(step) : std::nullopt;
+}
+
 class Fuser {
  public:
   Fuser(ops::Schedule& schedule, const Target& target)
@@ -189,5 +216,29 @@ class Fuser {
 }  // namespace
 
 void fuse_steps(ops::Schedule& schedule, const Target& target) { Fuser(schedule, target).run(); }
+
+void join_maps(ops::Schedule& schedule) {
+  std::vector<Step> steps;
+  for (Step& step : schedule.steps) {
+    std::optional<Step> joined =
+        steps.empty() || step.outputs.size() != 1 ? std::nullopt : with_map(steps.back(), step);
+    if (joined) steps.pop_back();
+    steps.push_back(joined ? std::move(*joined) : std::move(step));
+  }
+  std::vector<bool> is_needed;
+  for (const ops::Buffer& buffer : schedule.buffers) is_needed.push_back(buffer.kind != ops::Buffer::Kind::temporary);
+  for (const Step& step : steps)
+    step.for_each_read([&](const Access& access) {
+      if (access.buffer != Access::no_buffer) is_needed[access.buffer] = true;
+    });
+  for (Step& step : steps)
+    for (auto i = std::ssize(step.outputs) - 1; i >= 0 && step.outputs.size() > 1; --i) {
+      if (is_needed[step.outputs[i].buffer] || !step.as<ops::Loops>() || step.reduced()) continue;
+      step.outputs.erase(step.outputs.begin() + i);
+      step.formula.results.erase(step.formula.results.begin() + i);
+      prune(step);
+    }
+  schedule.steps = std::move(steps);
+}
 
 }  // namespace kiln::graph

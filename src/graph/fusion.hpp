@@ -8,4 +8,8 @@ namespace kiln::graph {
 /// their passes.
 void fuse_steps(ops::Schedule& schedule, const Target& target);
 
+/// Makes one step of each run of maps over the same extents. In a loop's body, where tensors are small and the steps
+/// many, that saves more than the longer formula costs.
+void join_maps(ops::Schedule& schedule);
+
 }  // namespace kiln::graph

@@ -1,5 +1,6 @@
 #include "graph/lowering.hpp"
 
+#include "ops/bundle.hpp"
 #include "ops/host.hpp"
 
 namespace kiln::graph {
@@ -14,6 +15,8 @@ Lowerer::Lowerer(std::shared_ptr<const ops::Network> network)
   for (int port = 0; port < std::ssize(network_->outputs); ++port)
     facts_[network_->outputs[port].node].outputs.push_back(port);
 
+  const std::vector<bool> behind_sizes = nodes_behind_sizes(*network_);
+
   // A node's home is the node whose step computes it. Going backwards, each reader offers its own home.
   constexpr int no_home = -1;
   std::vector<int> home(nodes.size(), no_home), readers(nodes.size());
@@ -21,6 +24,7 @@ Lowerer::Lowerer(std::shared_ptr<const ops::Network> network)
   for (int id = static_cast<int>(nodes.size()) - 1; id >= 0; --id) {
     const Node& node = nodes[id];
     Facts& facts = facts_[id];
+    facts.on_host = behind_sizes[id];
     facts.is_read |= !facts.outputs.empty();
     if (facts.is_shared || !facts.outputs.empty() || home[id] == no_home) home[id] = id;
     facts.has_many_readers = readers[id] > 1;
@@ -30,7 +34,6 @@ Lowerer::Lowerer(std::shared_ptr<const ops::Network> network)
     for (int i = 0; i < std::ssize(node.inputs); ++i) {
       const int input = node.inputs[i];
       const Role role = node.op->role(i);
-      if (role == Role::sizes || (facts.on_host && role != Role::shape)) facts_[input].on_host = true;
       if (role == Role::sizes || role == Role::shape || !facts.is_read) continue;
       const int offered = role == Role::fused ? home[id] : id;
       facts_[input].is_read = true;
@@ -49,6 +52,8 @@ struct State {
   std::optional<Tensor> computed;
   const Tensor* elements = nullptr;
   std::unique_ptr<Field> field;
+  std::vector<ops::TensorType> part_types;  ///< Of a bundle, like the next.
+  std::vector<Field> parts;
 };
 
 /// Whether a reduction, which goes over its rows several times, should find this field in memory.
@@ -112,7 +117,25 @@ ops::Schedule Lowerer::lower(Views inputs, const Place& place) const {
                node.op->role(static_cast<int>(arguments.size())) == Role::shape;
       arguments.push_back({states[input].type, states[input].elements});
     }
-    if (node.op)
+    const auto gather_fields = [&] {
+      fields.clear();
+      for (int input : node.inputs) {
+        const Role role = node.op->role(static_cast<int>(fields.size()));
+        fields.push_back(role == Role::sizes || role == Role::shape ? nullptr : field_of(input));
+      }
+      return ops::Lowering{schedule, arguments, fields, state.type};
+    };
+    if (const auto* bundle = node.as<ops::Bundle>())
+      node.blamed([&] {
+        state.part_types = bundle->infer_parts(arguments);
+        if (facts.is_read) state.parts = bundle->lower_parts(gather_fields());
+      });
+    else if (const auto* part = node.as<ops::Part>()) {
+      if (facts.on_host) unsupported("a size in a loop's body depends on a scan's result");
+      const State& whole = states[node.inputs[0]];
+      state.type = whole.part_types[part->index];
+      if (facts.is_read) state.field = std::make_unique<Field>(whole.parts[part->index]);
+    } else if (node.op)
       node.blamed([&] {
         state.type = node.op->infer(arguments);
         const int64_t count = element_count(state.type.shape);
@@ -128,14 +151,9 @@ ops::Schedule Lowerer::lower(Views inputs, const Place& place) const {
 
     destinations.clear();
     for (int port : facts.outputs) destinations.push_back(place(schedule, port, state.type));
-    if (node.op && facts.is_read && !state.elements) {
+    if (node.op && facts.is_read && !state.elements && !state.field && state.parts.empty()) {
       schedule.destination = destinations.empty() ? std::nullopt : std::optional(destinations[0]);
-      fields.clear();
-      for (int input : node.inputs) {
-        const Role role = node.op->role(static_cast<int>(fields.size()));
-        fields.push_back(role == Role::sizes || role == Role::shape ? nullptr : field_of(input));
-      }
-      const ops::Lowering lowering{schedule, arguments, fields, state.type};
+      const ops::Lowering lowering = gather_fields();
       state.field = std::make_unique<Field>(node.blamed(
           [&] { return element_count(state.type.shape) == 0 ? lowering.filled(0) : node.op->lower(lowering); }));
       if (Field& field = *state.field; !field.is_load()) {

@@ -71,6 +71,7 @@ class Rewriter {
 
   Value rewritten(int id) {
     if (node(id).constant) return {new_, new_->add_constant(*node(id).constant)};
+    require(node(id).op != nullptr, "compile: a value from inside a loop's body is used outside it");
     for (const auto pattern : {&Rewriter::gelu_at, &Rewriter::attention_at, &Rewriter::folded_batch_norm_at,
                                &Rewriter::extended_concat_at, &Rewriter::gated_half_at})
       if (Value value = (this->*pattern)(id)) return value;

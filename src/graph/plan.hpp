@@ -31,8 +31,6 @@ class Plan {
   const std::vector<ops::Step>& steps() const { return steps_; }
   const Routine& routine(size_t step) const { return *calls_[step].routine; }
   int64_t scratch_offset() const { return arena_bytes_; }
-  /// In a loop's body, the first steps may be needed only at the first turn.
-  size_t setup_steps() const { return setup_steps_; }
   void run_step(size_t index, Views inputs, Views outputs, std::byte* workspace, Executor& executor,
                 bool is_reversed = false) const;
 
@@ -73,7 +71,6 @@ class Plan {
 
   const ops::Network* network_;
   int threads_, threaded_steps_ = 0;
-  size_t setup_steps_ = 0;
   std::vector<ops::Step> steps_;
   std::vector<Call> calls_;
   std::vector<Location> locations_;

@@ -9,7 +9,7 @@ using ops::Step;
 struct Use {
   Access* access;
   const Dims* shape;
-  bool is_pinned;  ///< Its formula may compute offsets from the strides that it has now.
+  bool is_pinned;  ///< Its formula, or its body, may compute offsets from the strides that it has now.
 };
 
 /// An access to the copy's dense source, as an access to its target; if none of its axes runs over several of the
@@ -54,8 +54,9 @@ void relocate_copied_buffers(ops::Schedule& schedule) {
   std::vector<Step>& steps = schedule.steps;
   std::vector<std::vector<Use>> uses(schedule.buffers.size());
   for (Step& step : steps) {
-    for (ops::Source& source : step.sources) uses[source.buffer].push_back({&source, &source.shape, false});
-    for (Access& output : step.outputs) uses[output.buffer].push_back({&output, &step.extents, false});
+    const bool repeats = step.as<ops::Repeat>();
+    for (ops::Source& source : step.sources) uses[source.buffer].push_back({&source, &source.shape, repeats});
+    for (Access& output : step.outputs) uses[output.buffer].push_back({&output, &step.extents, repeats});
     for (Access& input : step.inputs)
       if (input.buffer != Access::no_buffer)
         uses[input.buffer].push_back({&input, &step.extents, step.formula.has(expr::Op::load_at)});

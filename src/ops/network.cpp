@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/bundle.hpp"
 #include "ops/gradient.hpp"
 #include "ops/host.hpp"
 
@@ -63,9 +64,7 @@ int Network::add(std::shared_ptr<const Operator> op, std::vector<int> arguments)
         Composite{node.inputs, {id}, [op = node.op](const Backward& backward) { return op->gradient(backward); }});
     return id;
   }
-  if (elements->dtype() != s64 ||
-      std::count(elements->data<int64_t>(), elements->data<int64_t>() + elements->size(), unknown_size) == 0)
-    return add_constant(std::move(*elements));
+  if (is_fully_known(*elements)) return add_constant(std::move(*elements));
   node.known_sizes = std::move(elements);
   return push(std::move(node));
 }

@@ -167,11 +167,13 @@ def test_branch_on_a_size() -> None:
         )
 
 
-def test_branch_on_data_is_refused() -> None:
-    nodes = [node("ReduceMax", ["x"], ["peak"]), node("IsNaN", ["peak"], ["c"]), choose("c")]
-    with pytest.raises(kiln.Error, match='depends on the elements of "x"') as caught:
-        open_model(make_model(nodes, [port("x", [2, 3])]))
-    assert caught.value.kind == "unsupported"
+def test_branch_on_data() -> None:
+    nodes = [node("ReduceSum", ["x"], ["sum"]), node("IsNaN", ["sum"], ["c"]), choose("c")]
+    session = open_model(make_model(nodes, [port("x", [2, 3])]))
+    x = floats(2, 3)
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], 2 * x)
+    x[1, 1] = np.nan
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], -x)
 
 
 def test_more_specializations_than_are_kept_from_several_threads() -> None:

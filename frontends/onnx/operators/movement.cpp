@@ -181,10 +181,6 @@ Converters movement_converters() {
          return gather_nd(node[0], node[1], from_front(node.integer("batch_dims", 0), node[0].rank()));
        }},
       {"Identity", [](const Node& node) -> Results { return node[0]; }},
-      {"If",
-       [](const Node& node) -> Results {
-         return node.inline_graph(node.known_integer(0) != 0 ? "then_branch" : "else_branch");
-       }},
       {"Pad", convert_pad},
       {"Reshape", [](const Node& node) -> Results { return reshape(node[0], node.sizes(1), !node.flag("allowzero")); }},
       {"ReverseSequence", convert_reverse_sequence},

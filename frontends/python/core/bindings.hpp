@@ -15,6 +15,7 @@ namespace nb = nanobind;
 void bind_arrays(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_operators(nb::module_& module);
+void bind_control(nb::module_& module);
 void bind_program(nb::module_& module);
 void bind_dispatcher(nb::module_& module);
 void bind_onnx(nb::module_& module);

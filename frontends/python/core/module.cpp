@@ -39,6 +39,7 @@ NB_MODULE(_core, module) {
   bind_arrays(module);
   bind_graph(module);
   bind_operators(module);
+  bind_control(module);
   bind_program(module);
   bind_dispatcher(module);
   bind_onnx(module);

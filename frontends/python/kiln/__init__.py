@@ -8,6 +8,7 @@ from typing import Any
 
 from kiln import _core, _indexing  # noqa: F401
 from kiln import onnx as onnx
+from kiln._control import *  # noqa: F403
 from kiln._core import DType as DType
 from kiln._core import Tensor as Tensor
 from kiln._decoding import *  # noqa: F403
@@ -22,6 +23,8 @@ from kiln._program import Port as Port
 from kiln._program import Program as Program
 from kiln._program import Step as Step
 from kiln._quantization import *  # noqa: F403
+from kiln._recurrent import *  # noqa: F403
+from kiln._selection import *  # noqa: F403
 from kiln._training import *  # noqa: F403
 from kiln._values import Size as Size
 from kiln._values import Value as Value

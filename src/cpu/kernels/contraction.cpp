@@ -193,6 +193,11 @@ class Contraction final : public TaskRoutine {
     const int64_t least_row_parts = row_parts_;
     if (depth_blocks_ > 1) column_parts_ = std::min(tiling_.column_tiles(), ceil_div(problem_.columns, 768));
 
+    // A loop runs tasks in the opposite order at every other turn, so of weights that overflow a cache, it keeps some.
+    if (step_.is_repeated && b_bytes > cpu.l2_bytes / 2 * threads)
+      column_parts_ =
+          std::clamp(round_up(ceil_div(b_bytes, cpu.l2_bytes / 8), threads), column_parts_, tiling_.column_tiles());
+
     // Threads split the larger operand, so that each reads only its share of it.
     outer_parts_ = std::min(outer_count_, wanted);
     columns_outside_ = problem_.columns * problem_.layout.tap_count > problem_.rows * 4;

@@ -32,16 +32,24 @@ void TaskRoutine::run(const Pointer* operands, const graph::RunContext& context)
   const auto workers = static_cast<int>(std::min<int64_t>(context.threads, tasks));
   if (workers == 1 || !threaded) {
     const FloatMode mode(flush_denormals);
-    for (int64_t task = 0; task < tasks; ++task) run_task(task, operands, scratch);
+    for (int64_t task = 0; task < tasks; ++task)
+      run_task(context.is_reversed ? tasks - 1 - task : task, operands, scratch);
     return;
   }
 
+  // Reversed, each worker keeps its own stretch.
+  const auto placed = [&](int64_t task) {
+    if (!context.is_reversed) return task;
+    const Range stretch = part_of(tasks, workers, ((task + 1) * workers - 1) / tasks);
+    return stretch.first + stretch.end - 1 - task;
+  };
   std::atomic_flag failed;
   std::exception_ptr failure;
   share_out(context.executor, workers, tasks, [&](int worker, const auto& next) {
     const FloatMode mode(flush_denormals);
     try {
-      for (int64_t task = next(); task >= 0; task = next()) run_task(task, operands, scratch + worker * scratch_bytes);
+      for (int64_t task = next(); task >= 0; task = next())
+        run_task(placed(task), operands, scratch + worker * scratch_bytes);
     } catch (...) {
       if (!failed.test_and_set()) failure = std::current_exception();
     }
