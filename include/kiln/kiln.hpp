@@ -1,6 +1,7 @@
 // Everything that a program needs to build, compile and run a graph.
 #pragma once
 
+#include <kiln/backward.hpp>
 #include <kiln/control.hpp>
 #include <kiln/decoding.hpp>
 #include <kiln/device.hpp>

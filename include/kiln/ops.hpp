@@ -232,6 +232,8 @@ struct AttentionOptions {
   bool causal = false;
   /// By default, 1 / sqrt(head size).
   std::optional<double> scale = {};
+  /// A sliding window: query i sees no keys but i - keys_before to i + keys_after. The others cost no time.
+  std::optional<int64_t> keys_before = {}, keys_after = {};
 };
 /// softmax(q k' * scale + mask) v, in linear memory, on [..., heads, positions, head size]. Keys and values may have
 /// fewer heads, each serving a group of the queries' heads. A query that sees no key gives zeros.

@@ -2,11 +2,13 @@
 
 #include <cmath>
 
+#include "cpu/kernels/attention_gradient.hpp"
 #include "cpu/kernels/contraction_problem.hpp"
 #include "cpu/kernels/emit.hpp"
 #include "cpu/kernels/key_split.hpp"
 #include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/split.hpp"
+#include "cpu/kernels/weight_sums.hpp"
 #include "cpu/kernels/window.hpp"
 #include "cpu/kernels/winograd.hpp"
 #include "cpu/staging.hpp"
@@ -201,6 +203,8 @@ void Legalizer::add(ops::Schedule& schedule, Step step) const {
 void Legalizer::add_legal_steps(ops::Schedule& schedule, Step step) const {
   if (step.as<ops::Loops>()) return add_loops(schedule, std::move(step));
   if (suits_dot_products(step)) return add_dot_products(schedule, std::move(step));
+  if (step.as<ops::ConvolutionWeights>()) return add_weight_sums(schedule, std::move(step));
+  if (step.as<ops::AttentionGradient>()) return add_attention_gradient(schedule, std::move(step));
   if (step.as<ops::Attention>()) {
     for (Source& source : std::span(step.sources).first(3))
       if (!is_contiguous(source, step.extents.size() - 1))

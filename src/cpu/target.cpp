@@ -1,11 +1,13 @@
 #include "cpu/target.hpp"
 
 #include "cpu/kernels/attention.hpp"
+#include "cpu/kernels/attention_gradient.hpp"
 #include "cpu/kernels/contraction.hpp"
 #include "cpu/kernels/grouped.hpp"
 #include "cpu/kernels/loops.hpp"
 #include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/split.hpp"
+#include "cpu/kernels/weight_sums.hpp"
 #include "cpu/kernels/window.hpp"
 #include "cpu/kernels/winograd.hpp"
 #include "cpu/legalize.hpp"
@@ -57,6 +59,7 @@ class CpuTarget final : public graph::Target {
   }
 
   bool can_fuse(const Step& nest, const Step& fused) const override {
+    if (nest.as<ops::ConvolutionWeights>()) return true;  // Its epilogue is a map of its own.
     const int axis = lane_axis(nest);
     if (nest.extents[axis] > 1 && fused.outputs[0].strides[axis] != 1) return false;
     if (nest.as<ops::Attention>()) return fused.formula.nodes[fused.formula.results[0]] == nest.formula.nodes[0];
@@ -91,6 +94,10 @@ class CpuTarget final : public graph::Target {
       routine = make_contraction(step, threads);
     else if (step.as<ops::Attention>())
       routine = make_attention(step, threads);
+    else if (step.as<ops::AttentionGradient>())
+      routine = make_attention_gradient(step, threads);
+    else if (step.as<ops::ConvolutionWeights>())
+      routine = make_weight_sums(step, threads);
     else
       routine = std::make_unique<HostRoutine>(step, threads);
     routine->flush_denormals = options_.flush_denormals;

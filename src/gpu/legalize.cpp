@@ -138,6 +138,11 @@ void add_loops(const Capabilities& device, ops::Schedule& schedule, Step step) {
 }
 
 void add_nest(const Capabilities& device, const CompileOptions& options, ops::Schedule& schedule, Step step) {
+  if (step.as<ops::ConvolutionWeights>()) unsupported("a convolution's weight gradient does not run on a GPU");
+  if (step.as<ops::AttentionGradient>()) unsupported("attention's gradient does not run on a GPU");
+  if (const auto* attention = step.as<ops::Attention>();
+      attention && (attention->is_windowed() || step.outputs.size() > 1))
+    unsupported("attention with a window or a log-sum-exp does not run on a GPU");
   if (const auto* check = step.as<ops::IndexCheck>(); check && check->size == 0) check->check(0);
   if (step.as<ops::Matmul>() && step.as<ops::Matmul>()->coding) {
     const int last = step.extents.size() - 1;

@@ -33,17 +33,26 @@ StepInfo describe(const ops::Step& step, const ops::Network& network) {
     info.problem += text(" from {} {}", step.sources[0].shape[1], window_of(conv->geometry));
     if (conv->groups > 1) info.problem += text(" groups {}", conv->groups);
     flops_each = 2 * step.sources[1].shape[1] * element_count(conv->geometry.kernel);
+  } else if (const auto* weights = step.as<ops::ConvolutionWeights>()) {
+    const Dims pixels = without(step.sources[0].shape, 2U);
+    info.nest = "contract";
+    info.problem += text(" over {} {}", sizes(pixels), window_of(weights->geometry));
+    if (weights->groups > 1) info.problem += text(" groups {}", weights->groups);
+    // A target may have cut the pixels into parts, along a new first axis.
+    flops_each = 2 * element_count(pixels) / (step.extents.size() > pixels.size() + 1 ? step.extents[0] : 1);
   } else if (const auto* pool = step.as<ops::Pooling>()) {
     info.nest = "window";
     info.problem += " " + window_of(pool->geometry);
     flops_each = element_count(pool->geometry.kernel);
-  } else if (const auto* attention = step.as<ops::Attention>()) {
+  } else if (const auto* gradient = step.as<ops::AttentionGradient>(); gradient || step.as<ops::Attention>()) {
+    const ops::Attention& attention = gradient ? gradient->forward : *step.as<ops::Attention>();
     const Dims& k = step.sources[1].shape;
+    const int64_t keys = k[k.size() - 2], width = step.extents.back();
     info.nest = "attention";
-    info.problem += text(" keys {}x{}{}", k[k.size() - 2], k.back(), attention->causal ? " causal" : "");
-    if (attention->cached) info.problem += " cached";
-    flops_each =
-        2 * k[k.size() - 2] * (k.back() + step.extents.back()) / step.extents.back() / (attention->causal ? 2 : 1);
+    info.problem += text(" keys {}x{}{}{}{}", keys, k.back(), attention.causal ? " causal" : "",
+                         attention.is_windowed() ? " windowed" : "", attention.cached ? " cached" : "");
+    const int64_t seen = std::min(attention.causal ? ceil_div(keys, 2) : keys, attention.keys_seen({0, 1}).size());
+    flops_each = 2 * seen * (gradient ? 3 * k.back() + 2 * width : k.back() + width) / width;
   } else if (step.as<ops::Scatter>()) {
     info.nest = "scatter";
     info.problem += " from " + sizes(step.sources[2].shape);

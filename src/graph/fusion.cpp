@@ -12,7 +12,9 @@ using ops::Step;
 constexpr size_t max_epilogue_operands = 12;
 constexpr int sibling_distance = 6;
 
-bool has_epilogue(const Step& step) { return !step.sources.empty() && !step.formula.results.empty(); }
+bool has_epilogue(const Step& step) {
+  return !step.sources.empty() && !step.formula.results.empty() && step.outputs.size() == 1;
+}
 
 void append_nodes(Step& step, const std::vector<int>& nodes) {
   for (int node : nodes)

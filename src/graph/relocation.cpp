@@ -56,7 +56,8 @@ void relocate_copied_buffers(ops::Schedule& schedule) {
   for (Step& step : steps) {
     const bool repeats = step.as<ops::Repeat>();
     for (ops::Source& source : step.sources) uses[source.buffer].push_back({&source, &source.shape, repeats});
-    for (Access& output : step.outputs) uses[output.buffer].push_back({&output, &step.extents, repeats});
+    for (size_t i = 0; i < step.outputs.size(); ++i)
+      uses[step.outputs[i].buffer].push_back({&step.outputs[i], &step.output_shape(i), repeats});
     for (Access& input : step.inputs)
       if (input.buffer != Access::no_buffer)
         uses[input.buffer].push_back({&input, &step.extents, step.formula.has(expr::Op::load_at)});

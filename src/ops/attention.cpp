@@ -2,13 +2,13 @@
 
 #include <cmath>
 
+#include "ops/gradient.hpp"
 #include "ops/matmul.hpp"
 
 namespace kiln {
 namespace ops {
 namespace {
 
-int64_t positions_of(const Dims& shape) { return shape[shape.size() - 2]; }
 int64_t heads_of(const Dims& shape) { return shape.size() > 2 ? shape[shape.size() - 3] : 1; }
 
 /// Whether keys or values of this shape have fewer heads than the queries, each serving a group.
@@ -23,6 +23,13 @@ Dims batch_beside(const Dims& q, const Dims& shape) {
 }
 
 }  // namespace
+
+double default_scale(const Dims& q) { return 1 / std::sqrt(static_cast<double>(std::max<int64_t>(q.back(), 1))); }
+
+Dims order_like(const Source& source) {
+  const int last = source.shape.size() - 1;
+  return joined(memory_order(subrange(source.shape, 0, last), subrange(source.strides, 0, last)), {last});
+}
 
 TensorType ScaledAttention::infer(Arguments arguments) const {
   const Dims &q = arguments[0].shape, &k = arguments[1].shape, &v = arguments[2].shape;
@@ -62,12 +69,13 @@ TensorType ScaledAttention::infer(Arguments arguments) const {
   return {arguments[0].dtype, scores};
 }
 
-Field ScaledAttention::lower(const Lowering& lowering) const {
+Step ScaledAttention::step(const Lowering& lowering) const {
   Schedule& schedule = lowering.schedule;
-  const auto& [dtype, shape] = lowering.result;
+  TensorType result = infer(lowering.arguments);
+  auto& [dtype, shape] = result;
+  shape.back() = std::max<int64_t>(shape.back(), 1);
   const Dims &q = lowering.arguments[0].shape, &k = lowering.arguments[1].shape;
   const int64_t keys = positions_of(lowering.arguments[2].shape);
-  if (keys == 0) return lowering.filled(0);
 
   // Grouped heads become two axes, and the keys and values broadcast along the inner one.
   const int head_axis = shape.size() - 3;
@@ -83,7 +91,7 @@ Field ScaledAttention::lower(const Lowering& lowering) const {
   for (int i = 0; i < sources; ++i) {
     // Heads of size 0 score as if they held one 0.
     Field nothing = Field::constant(dtype, {1, 1}, 0);
-    Field& field = i < 2 && q.back() == 0 ? nothing : lowering.field(i);
+    Field& field = i < 3 && lowering.arguments[i].shape.back() == 0 ? nothing : lowering.field(i);
     Source source = schedule.source(field, field.dtype);
     const bool is_of_cache = i >= sources - nest_.cache_sources(), is_past = nest_.cached && i == sources - 1;
     const bool is_key_or_value = i == 1 || i == 2 || is_of_cache;
@@ -99,34 +107,44 @@ Field ScaledAttention::lower(const Lowering& lowering) const {
     }
     step.sources.push_back(source);
   }
+  auto& nest = std::get<Attention>(step.nest);
+  if (nest.keys_after == 0) nest.causal = true;
+  if (nest.causal || nest.keys_after >= keys - 1) nest.keys_after = Attention::unbounded;
+  if (nest.keys_before >= (nest.cached ? keys : positions_of(shape)) - 1) nest.keys_before = Attention::unbounded;
   // The one new position comes after all that the cache holds.
-  if (nest_.cached && positions_of(shape) == 1) std::get<Attention>(step.nest).causal = false;
+  if (nest.cached && positions_of(shape) == 1) nest.causal = false;
   if (default_scale_) {
     expr::Formula scaled;
-    const double scale = 1 / std::sqrt(static_cast<double>(std::max<int64_t>(q.back(), 1)));
-    const auto result = scaled.import(nest_.score, [&](int, const expr::Node& node) {
+    const double scale = default_scale(q);
+    const auto score = scaled.import(nest_.score, [&](int, const expr::Node& node) {
       return node.op == expr::Op::load && node.bits == 0 ? scaled.add(node) * scale : scaled.add(node);
     });
-    scaled.results = {result[0].id};
-    std::get<Attention>(step.nest).score = std::move(scaled);
+    scaled.results = {score[0].id};
+    nest.score = std::move(scaled);
   }
-
-  // The result takes the queries' layout, so that merging the heads afterwards is only a view.
-  const int last = step.extents.size() - 1;
-  const Dims order =
-      joined(memory_order(subrange(step.extents, 0, last), subrange(step.sources[0].strides, 0, last)), {last});
-  Field field = schedule.add_nest(std::move(step), dtype, order);
-  return schedule.reshaped(field, shape);
+  return step;
 }
 
-Value add_attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options,
-                    const std::vector<Value>& cache) {
+Field ScaledAttention::lower(const Lowering& lowering) const {
+  if (positions_of(lowering.arguments[2].shape) == 0) return lowering.filled(0);
+  const Step nest = step(lowering);
+  Field field = lowering.schedule.add_nest(nest, lowering.result.dtype, order_like(nest.sources[0]));
+  return lowering.schedule.reshaped(field, lowering.result.shape);
+}
+
+std::shared_ptr<const ScaledAttention> make_attention(std::vector<Value>& inputs, const AttentionOptions& options,
+                                                      const std::vector<Value>& cache) {
+  const auto bound = [](std::optional<int64_t> keys, std::string_view name) {
+    require(keys.value_or(0) >= 0, "attention: {} is {}, expected 0 or more", name, keys.value_or(0));
+    return keys.value_or(Attention::unbounded);
+  };
   Attention nest{.causal = options.causal,
                  .zeros = Attention::Zeros::fully_masked,
                  .cached = !cache.empty(),
                  .scaled = cache.size() > 3,
-                 .format = cache.empty() ? f32 : k.dtype()};
-  std::vector<Value> inputs = {q, k, v};
+                 .format = cache.empty() ? f32 : inputs[1].dtype(),
+                 .keys_before = bound(options.keys_before, "keys_before"),
+                 .keys_after = bound(options.keys_after, "keys_after")};
   expr::Expr score = nest.score.load(0, f32);
   if (options.scale) score = score * *options.scale;
   if (options.mask) {
@@ -140,13 +158,25 @@ Value add_attention(const Value& q, const Value& k, const Value& v, const Attent
   nest.score.results = {score.id};
   const int sources = static_cast<int>(inputs.size()) + nest.cache_sources();
   inputs.insert(inputs.end(), cache.begin(), cache.end());
-  return add_node<ScaledAttention>(inputs, std::move(nest), !options.scale, sources);
+  return std::make_shared<const ScaledAttention>(std::move(nest), !options.scale, sources);
+}
+
+Value add_attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options,
+                    const std::vector<Value>& cache) {
+  std::vector<Value> inputs = {q, k, v};
+  const auto op = make_attention(inputs, options, cache);
+  return add_node(op, inputs);
 }
 
 }  // namespace ops
 
 Value attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options) {
-  return ops::add_attention(q, k, v, options, {});
+  const Value output = ops::add_attention(q, k, v, options, {});
+  AttentionOptions unmasked = options;
+  unmasked.mask = {};
+  ops::set_gradient({output}, {q, k, v, options.mask},
+                    [unmasked](const ops::Backward& backward) { return ops::attention_backward(backward, unmasked); });
+  return output;
 }
 
 }  // namespace kiln

@@ -16,13 +16,26 @@ class ScaledAttention final : public Operator {
   TensorType infer(Arguments arguments) const override;
   Field lower(const Lowering& lowering) const override;
 
+  /// The nest with its extents and sources, for arguments that have keys. Grouped heads are two axes of it.
+  Step step(const Lowering& lowering) const;
+
  private:
   Attention nest_;
   bool default_scale_;
   int sources_;
 };
 
-/// `cache` is empty, or holds the inputs that follow the score's operands.
+inline int64_t positions_of(const Dims& shape) { return shape[shape.size() - 2]; }
+double default_scale(const Dims& q);
+/// The order of a source's axes in memory, with the last one innermost. A result in its queries' order has heads that
+/// merge by a change of view.
+Dims order_like(const Source& source);
+
+/// The inputs hold q, k and v, and get the others. `cache` is empty, or holds those that follow the score's operands.
+std::shared_ptr<const ScaledAttention> make_attention(std::vector<Value>& inputs, const AttentionOptions& options,
+                                                      const std::vector<Value>& cache);
+/// The gradients by q, k, v and the mask, which are the inputs. The options hold no mask.
+std::vector<Value> attention_backward(const Backward& backward, AttentionOptions options);
 Value add_attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options,
                     const std::vector<Value>& cache);
 

@@ -9,8 +9,6 @@ namespace kiln {
 namespace ops {
 namespace {
 
-Dims kernel_of(const Dims& weights) { return subrange(weights, 2, weights.size()); }
-
 /// The outputs of a transposed convolution that are a whole number of strides apart make an ordinary convolution,
 /// with no zeros to multiply: a phase. This lays the phases into one result.
 /// Inputs: x, for its shape, and then the phases in row-major order; each broadcasts to its place.
@@ -200,8 +198,13 @@ Value conv_transpose(const Value& x, const Value& weights, const Value& bias, co
     const Value part = ops::phase_of(x, swapped, shaped_bias, complete, groups, excess, phase);
     inputs.push_back(part ? part : bias ? shaped_bias : x.graph().scalar(0, x.dtype()));
   } while (next_index(phase, complete.strides));
-  if (inputs.size() == 2) return inputs[1];
-  return ops::add_node<ops::Interleave>(inputs, complete.strides, excess, groups * shape[1]);
+  const Value y = inputs.size() == 2
+                      ? inputs[1]
+                      : ops::add_node<ops::Interleave>(inputs, complete.strides, excess, groups * shape[1]);
+  complete.padding = Window::Padding::given;
+  for (int axis = 0; axis < output_padding.size(); ++axis) complete.pad_after[axis] -= output_padding[axis];
+  ops::set_transposed_gradient(y, {x, weights, shaped_bias}, complete, groups);
+  return y;
 }
 
 }  // namespace kiln

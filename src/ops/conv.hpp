@@ -14,6 +14,7 @@ class Conv final : public Operator {
   TensorType infer(Arguments arguments) const override;
   Field lower(const Lowering& lowering) const override;
   std::optional<Step> weights_use(Arguments arguments) const override;
+  std::vector<Value> gradient(const Backward& backward) const override;
 
   int64_t groups() const { return groups_; }
   /// The same with the given result type, on any operands that a nest takes. The zero point is x's.
@@ -26,6 +27,12 @@ class Conv final : public Operator {
   std::optional<DType> result_;
   int zero_point_ = 0;
 };
+
+inline Dims kernel_of(const Dims& weights) { return subrange(weights, 2, weights.size()); }
+
+/// Makes `grad` take y for one transposed convolution of x, the weights and any bias. The window is that of the
+/// convolution which takes y's shape to x's.
+void set_transposed_gradient(const Value& y, const std::vector<Value>& inputs, const Window& window, int64_t groups);
 
 /// Checks the shapes, and completes the window.
 Window checked_window(const Value& x, const Value& weights, const Window& window, int64_t groups);

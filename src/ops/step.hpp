@@ -94,6 +94,14 @@ struct Convolution {
   friend bool operator==(const Convolution&, const Convolution&) = default;
 };
 
+/// A convolution's gradient by its weights. Extents [outputs, inputs / groups, kernel...]; sources dy
+/// [N, outputs, spatial...] and x [N, inputs, spatial...], of one float type. The geometry is the convolution's.
+struct ConvolutionWeights {
+  Geometry geometry;
+  int64_t groups = 1;
+  friend bool operator==(const ConvolutionWeights&, const ConvolutionWeights&) = default;
+};
+
 /// Extents and source [N, C, spatial...].
 struct Pooling {
   Geometry geometry;
@@ -103,6 +111,8 @@ struct Pooling {
 
 /// Extents [batch..., queries, value size]. Sources: q, k and v, each [batch..., positions, size], and then the
 /// score's operands from 1 on, each [batch..., queries, keys]. The nest converts q, k and v to f32.
+/// A second output, in f32 and with stride 0 on the last axis, takes each row's log-sum-exp: -infinity if it sees no
+/// key. Such a step has no cache, and no epilogue is fused into it.
 struct Attention {
   /// Which rows give zeros, where a plain softmax gives NaN.
   enum class Zeros : uint8_t { none, fully_masked, every_nan };
@@ -117,9 +127,32 @@ struct Attention {
   bool scaled = false;
   DType format = f32;  ///< Of a cache's elements, for expr::decode.
 
+  /// A sliding window: query i sees no keys but i - keys_before to i + keys_after, counted as for `causal`. A bound is
+  /// `unbounded`, or less than the count of queries and keys together.
+  static constexpr int64_t unbounded = int64_t{1} << 60;
+  int64_t keys_before = unbounded, keys_after = unbounded;
+
+  bool is_windowed() const { return keys_before != unbounded || keys_after != unbounded; }
+  /// By the window and `causal`. These ranges reach past the keys and queries that there are.
+  Range keys_seen(Range queries) const {
+    return {queries.first - keys_before, queries.end + (causal ? 0 : keys_after)};
+  }
+  Range queries_seeing(Range keys) const { return {keys.first - (causal ? 0 : keys_after), keys.end + keys_before}; }
   /// How many sources follow the score's operands.
   int cache_sources() const { return cached + 2 * scaled; }
   friend bool operator==(const Attention&, const Attention&) = default;
+};
+
+/// With p = exp(score - log_sum_exp), or 0 where the score is -infinity, and s = p (dy . v - row_sum) scale:
+/// dq = s k, dk = s' q and dv = p' dy. The extents are dy's. The outputs are dq, dk and dv, each of the whole shape of
+/// its source, so nothing is summed over the batch, and in q's type or f32. There are no inputs and no epilogue.
+struct AttentionGradient {
+  /// The log-sum-exp and the rows' sums of dy * output are f32 [batch..., queries, 1]. The score's operands follow.
+  enum SourceIndex { q, k, v, dy, log_sum_exp, row_sums, first_score_source };
+
+  Attention forward;  ///< It has no cache.
+  double scale = 1;   ///< The score's derivative by q . k.
+  friend bool operator==(const AttentionGradient&, const AttentionGradient&) = default;
 };
 
 /// Extents and source 0 [batch..., positions, size]. Copies that into the output, further along the positions by
@@ -161,7 +194,8 @@ struct Repeat {
 };
 
 struct Step {
-  std::variant<Loops, Matmul, GroupedMatmul, Convolution, Pooling, Attention, Append, Scan, Scatter, IndexCheck, Repeat>
+  std::variant<Loops, Matmul, GroupedMatmul, Convolution, ConvolutionWeights, Pooling, Attention, AttentionGradient,
+               Append, Scan, Scatter, IndexCheck, Repeat>
       nest;
   Dims extents;  ///< Never empty of elements.
   std::vector<Source> sources;
@@ -190,6 +224,7 @@ struct Step {
   const Geometry* geometry() const { return const_cast<Step*>(this)->geometry(); }
   /// The type in which a nest with sources sums, and so that of its epilogue's operand 0: f32, f64 or s32.
   DType sum_type() const { return as<Matmul>() && as<Matmul>()->coding ? f32 : expr::compute_type(sources[0].dtype); }
+  const Dims& output_shape(size_t i) const { return as<AttentionGradient>() ? sources[i].shape : extents; }
   AxisSet reduced() const { return as<Loops>() ? as<Loops>()->reduced : 0; }
 
   /// Visits the sources, the inputs and the outputs, in the order in which routines get their addresses.

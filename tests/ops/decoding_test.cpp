@@ -46,7 +46,9 @@ void check_decoding(Random& random, const Dims& heads, int64_t depth, const std:
   };
   cache.keys = remembered(stored, depth), cache.values = remembered(stored, width);
   if (size_of(stored) == 1) cache.key_scales = remembered(f32, 1), cache.value_scales = remembered(f32, 1);
-  graph.output(cached_attention(q, k, v, cache, {masked ? mask : Value(), causal}));
+  const auto bound = [&] { return random.one_in(4) ? std::optional(random.size(300) - 1) : std::nullopt; };
+  const std::optional<int64_t> before = bound(), after = bound();
+  graph.output(cached_attention(q, k, v, cache, {masked ? mask : Value(), causal, {}, before, after}));
   const Program program =
       compile(graph, tested_device(), {.threads = random.between(1, 3), .strategy = random_strategy(random)});
   const std::vector<Mirror> remembering(memory.begin(), memory.end());
@@ -74,7 +76,9 @@ void check_decoding(Random& random, const Dims& heads, int64_t depth, const std:
     };
     keys.push_back(kept(fresh[1])), values.push_back(kept(fresh[2]));
     const Array visible = Array::generate(boolean, {count, length + count}, [&](const Dims& at) {
-      return (!masked || fresh[3][at] != 0) && (!causal || at[1] <= length + at[0]);
+      const int64_t ahead = at[1] - length - at[0];
+      return (!masked || fresh[3][at] != 0) && ahead <= (causal ? 0 : after.value_or(ahead)) &&
+             -ahead <= before.value_or(-ahead);
     });
     expect_close(output.read(), attention(fresh[0], concat(keys, -2), concat(values, -2), {visible}), attention_bound);
     EXPECT_TRUE(output.is_written_exactly());

@@ -85,6 +85,8 @@ Array conv(const Array& x, const Array& weights, const Array& bias = 0.0, const 
            int64_t groups = 1);
 Array conv_transpose(const Array& x, const Array& weights, const Array& bias = 0.0, const Window& window = {},
                      int64_t groups = 1, const Dims& output_padding = {});
+Array conv_data_gradient(const Array& dy, const Array& weights, const Array& x, const Window& window, int64_t groups);
+Array conv_weights_gradient(const Array& dy, const Array& x, const Dims& kernel, const Window& window, int64_t groups);
 Array max_pool(const Array& x, const Dims& kernel, const Window& window = {}, bool ceil_mode = false);
 Array average_pool(const Array& x, const Dims& kernel, const Window& window = {}, bool ceil_mode = false,
                    bool count_padding = false);
@@ -95,7 +97,11 @@ struct ArrayAttentionOptions {
   Array mask = 0.0;
   bool causal = false;
   std::optional<double> scale = {};
+  std::optional<int64_t> keys_before = {}, keys_after = {};
 };
+/// With the mask applied, for each of the queries' heads.
+Array attention_scores(const Array& q, const Array& k, const ArrayAttentionOptions& options);
+Array for_each_query_head(const Array& q, const Array& x);
 Array attention(const Array& q, const Array& k, const Array& v, const ArrayAttentionOptions& options = {});
 
 Dims broadcast(Dims a, Dims b);

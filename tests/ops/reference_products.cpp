@@ -129,6 +129,45 @@ Array conv(const Array& x, const Array& weights, const Array& bias, const Window
   });
 }
 
+/// Visits the places in dy, x and the weights of each of a convolution's products.
+static void for_each_term(const Array& dy, const Array& x, const Array& weights, const Window& window, int64_t groups,
+                          const std::function<void(int64_t, int64_t, int64_t)>& visit) {
+  const Dims kernel = part(weights.shape, 2), x_strides = row_major_strides(x.shape);
+  const std::vector<Slide> slides = slides_of(x, kernel, window);
+  const int64_t depth = weights.shape[1], taps = element_count(kernel);
+  int64_t output = -1;
+  for_each_index(dy.shape, [&](const Dims& index) {
+    int64_t tap = -1;
+    ++output;
+    for_each_index(kernel, [&](const Dims& k) {
+      int64_t pixel = index[0] * x_strides[0] + index[1] / (dy.shape[1] / groups) * depth * x_strides[1];
+      ++tap;
+      for (int i = 0; i < k.size(); ++i) {
+        const int64_t at = slides[i].tap(index[2 + i], k[i]);
+        if (at < 0 || at >= slides[i].size) return;
+        pixel += at * x_strides[2 + i];
+      }
+      for (int64_t i = 0; i < depth; ++i) visit(output, pixel + i * x_strides[1], (index[1] * depth + i) * taps + tap);
+    });
+  });
+}
+
+Array conv_data_gradient(const Array& dy, const Array& weights, const Array& x, const Window& window, int64_t groups) {
+  Array dx(dy.dtype, x.shape, {0});
+  for_each_term(dy, x, weights, window, groups, [&](int64_t output, int64_t pixel, int64_t weight) {
+    dx.values[pixel] += dy.values[output] * weights.values[weight];
+  });
+  return dx;
+}
+
+Array conv_weights_gradient(const Array& dy, const Array& x, const Dims& kernel, const Window& window, int64_t groups) {
+  Array dw(dy.dtype, join({dy.shape[1], x.shape[1] / groups}, kernel), {0});
+  for_each_term(dy, x, dw, window, groups, [&](int64_t output, int64_t pixel, int64_t weight) {
+    dw.values[weight] += dy.values[output] * x.values[pixel];
+  });
+  return dw;
+}
+
 Array conv_transpose(const Array& x, const Array& weights, const Array& bias, const Window& window, int64_t groups,
                      const Dims& output_padding) {
   const Dims kernel = part(weights.shape, 2);
@@ -185,24 +224,33 @@ Array rescale(const Array& x, const Array& scales, const Resampling& resampling)
   return result;
 }
 
-Array attention(const Array& q, const Array& k, const Array& v, const ArrayAttentionOptions& options) {
+Array for_each_query_head(const Array& q, const Array& x) {
   const int rank = q.rank();
-  const auto for_each_query_head = [&](const Array& x) {
-    if (rank < 3) return x;
-    const int64_t heads = q.shape[rank - 3], group = heads / x.shape[rank - 3];
-    return gather(x, Array::generate(s64, {heads}, [&](const Dims& head) { return head[0] / group; }), rank - 3);
-  };
+  if (rank < 3) return x;
+  const int64_t heads = q.shape[rank - 3], group = heads / x.shape[rank - 3];
+  return gather(x, Array::generate(s64, {heads}, [&](const Dims& head) { return head[0] / group; }), rank - 3);
+}
+
+Array attention_scores(const Array& q, const Array& k, const ArrayAttentionOptions& options) {
+  const int rank = q.rank();
   Dims order;
   while (order.size() < rank - 2) order.push_back(order.size());
-  const Array products = matmul(q, transpose(for_each_query_head(k), join(order, {rank - 1, rank - 2})));
+  const Array products = matmul(q, transpose(for_each_query_head(q, k), join(order, {rank - 1, rank - 2})));
   const double scale = options.scale.value_or(1 / std::sqrt(q.shape.back()));
-  const Array scores = Array::generate(q.dtype, products.shape, [&](const Dims& index) {
+  return Array::generate(q.dtype, products.shape, [&](const Dims& index) {
     const bool is_boolean = options.mask.dtype == boolean;
-    if ((options.causal && index[rank - 1] > index[rank - 2]) || (is_boolean && options.mask[index] == 0)) return -inf;
+    const int64_t ahead = index[rank - 1] - index[rank - 2];
+    if (ahead > (options.causal ? 0 : options.keys_after.value_or(ahead)) ||
+        -ahead > options.keys_before.value_or(-ahead) || (is_boolean && options.mask[index] == 0))
+      return -inf;
     return products[index] * scale + (is_boolean ? 0 : options.mask[index]);
   });
+}
+
+Array attention(const Array& q, const Array& k, const Array& v, const ArrayAttentionOptions& options) {
+  const Array scores = attention_scores(q, k, options);
   const Array sees_nothing = elementwise("equal", {reduce_max(scores, {-1}, true), -inf});
-  return matmul(elementwise("where", {sees_nothing, 0.0, softmax(scores)}), for_each_query_head(v));
+  return matmul(elementwise("where", {sees_nothing, 0.0, softmax(scores)}), for_each_query_head(q, v));
 }
 
 }  // namespace kiln::test

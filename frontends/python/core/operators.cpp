@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string_view.h>
 
+#include <kiln/backward.hpp>
 #include <kiln/decoding.hpp>
 #include <kiln/ops.hpp>
 #include <kiln/quantization.hpp>
@@ -121,6 +122,35 @@ void bind_training(nb::module_& ops) {
   });
 }
 
+/// The mask is an argument of its own, so that Python's tracing finds it.
+void bind_attention(nb::module_& ops) {
+  using Keys = std::optional<int64_t>;
+  nb::class_<AttentionOptions>(ops, "AttentionOptions")
+      .def(nb::new_([](bool causal, std::optional<double> scale, Keys before, Keys after) {
+             return AttentionOptions{{}, causal, scale, before, after};
+           }),
+           nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none());
+  static constexpr auto masked = [](AttentionOptions options, const Value& mask) {
+    options.mask = mask;
+    return options;
+  };
+  using In = const Value&;
+  using Options = const AttentionOptions&;
+  ops.def("attention",
+          [](In q, In k, In v, In mask, Options options) { return attention(q, k, v, masked(options, mask)); });
+  ops.def("attention_log_sum_exp", [](In q, In k, In v, In mask, Options options) {
+    return attention_log_sum_exp(q, k, v, masked(options, mask));
+  });
+  ops.def("attention_gradients", [](In q, In k, In v, In output, In log_sum_exp, In dy, In mask, Options options) {
+    const AttentionGradients by = attention_gradients(q, k, v, output, log_sum_exp, dy, masked(options, mask));
+    return std::vector{by.q, by.k, by.v};
+  });
+  ops.def("cached_attention", [](In q, In k, In v, const std::vector<Value>& cache, In mask, Options options) {
+    return cached_attention(q, k, v, {cache.at(0), cache.at(1), cache.at(2), cache.at(3), cache.at(4)},
+                            masked(options, mask));
+  });
+}
+
 void bind_quantization(nb::module_& ops) {
   ops.def("quantize",
           [](const Value& x, DType dtype, const Value& scale, const Value& zero_point, int axis, int64_t group) {
@@ -162,23 +192,10 @@ void bind_operators(nb::module_& module) {
   BIND(scatter) BIND(scatter_elements) BIND(scatter_nd) BIND(grad) BIND(stop_gradient) BIND(sum_to) BIND(random_uniform)
   BIND(layer_norm_backward) BIND(rms_norm_backward) BIND(group_norm_backward) BIND(batch_norm_backward)
   BIND(softmax_backward) BIND(log_softmax_backward) BIND(max_pool_indices) BIND(max_pool_backward)
+  BIND(conv_data_gradient) BIND(conv_weights_gradient)
 #undef BIND
       // clang-format on
-      ops.def(
-          "attention",
-          [](const Value& q, const Value& k, const Value& v, const Value& mask, bool causal,
-             std::optional<double> scale) {
-            return attention(q, k, v, {.mask = mask, .causal = causal, .scale = scale});
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("scale").none());
-  ops.def(
-      "cached_attention",
-      [](const Value& q, const Value& k, const Value& v, const std::vector<Value>& cache, const Value& mask,
-         bool causal, std::optional<double> scale) {
-        return cached_attention(q, k, v, {cache.at(0), cache.at(1), cache.at(2), cache.at(3), cache.at(4)},
-                                {.mask = mask, .causal = causal, .scale = scale});
-      },
-      nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("scale").none());
+      bind_attention(ops);
 }
 
 }  // namespace kiln::python

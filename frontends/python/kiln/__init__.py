@@ -8,6 +8,7 @@ from typing import Any
 
 from kiln import _core, _indexing  # noqa: F401
 from kiln import onnx as onnx
+from kiln._backward import *  # noqa: F403
 from kiln._control import *  # noqa: F403
 from kiln._core import DType as DType
 from kiln._core import Tensor as Tensor

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kiln._errors import Error
 from kiln._graph import apply
-from kiln._operators import A, Array, operator
+from kiln._operators import A, Array, KeyWindow, _attention_options, operator
 from kiln._values import Value
 
 __all__ = ["cached_attention", "grouped_matmul", "rotary_embedding"]
@@ -22,6 +22,7 @@ def cached_attention(
     mask: Array = None,
     causal: bool = True,
     scale: float | None = None,
+    window: KeyWindow = (None, None),
     *,
     out: A | None = None,
 ) -> A:
@@ -30,7 +31,8 @@ def cached_attention(
     `cache` is (keys, values), each [..., heads, capacity, head size] in 16 or 32 bits. In 8 bits it is (keys, values,
     key scales, value scales), with f32 scales of [..., heads, capacity, 1]. Under `kiln.jit` these are arguments of
     the function, or views of them. `length` is an integer array: one number, or one for each entry of the first axis.
-    With `causal`, query i sees keys 0 to length + i. A mask broadcasts to [..., queries, capacity].
+    With `causal`, query i sees keys 0 to length + i, and a `window` lies around that last key, as in `attention`.
+    A mask broadcasts to [..., queries, capacity].
     """
     if not isinstance(length, Value):
         raise Error(f"cached_attention: length is {length!r}; pass an array, so that one program serves every length")
@@ -38,7 +40,7 @@ def cached_attention(
         raise Error(f"cached_attention: the cache has {len(cache)} arrays; expected 2, or 4 with scales")
     keys, values, *scales = cache
     parts = [keys, values, length, *(scales or (None, None))]
-    return apply("cached_attention", q, k, v, parts, mask, causal, scale=scale)
+    return apply("cached_attention", q, k, v, parts, mask, _attention_options(causal, scale, window))
 
 
 @operator

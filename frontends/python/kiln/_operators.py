@@ -43,6 +43,7 @@ Sizes = int | Size | Sequence[int | Size] | Array
 PerAxis = int | Sequence[int]
 Padding = int | Sequence[int | tuple[int, int]] | Literal["valid", "same", "same_lower"]
 ScatterMode = Literal["set", "add", "mul", "max", "min"]
+KeyWindow = tuple[int | None, int | None]
 ResizeMode = Literal["nearest", "linear"]
 Coordinates = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding = Literal["half_down", "half_up", "floor", "ceil"]
@@ -100,6 +101,10 @@ def _window(x: Any, stride: PerAxis, padding: Padding, dilation: PerAxis) -> obj
     before, after = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     rule = _choose(_core.ops.Padding, "padding", mode)
     return _core.ops.Window(_listed(stride, axes), _listed(dilation, axes), before, after, rule)
+
+
+def _attention_options(causal: bool, scale: float | None, window: KeyWindow) -> object:
+    return _core.ops.AttentionOptions(causal, scale, *window)
 
 
 def _resampling(mode: str, coordinates: str, rounding: str) -> object:
@@ -578,12 +583,14 @@ def attention(
     mask: Array = None,
     causal: bool = False,
     scale: float | None = None,
+    window: KeyWindow = (None, None),
     *,
     out: A | None = None,
 ) -> A:
     """softmax(q @ k.mT * scale + mask) @ v, in linear memory, on [..., heads, positions, head size].
 
     A float mask is added to the scores; a boolean one keeps where true. With `causal`, query i sees keys 0 to i.
+    With a `window` of (before, after), it sees none but i - before to i + after; None is no bound.
     The default scale is 1 / sqrt(head size). Keys and values may have fewer heads than the queries.
     """
-    return apply("attention", q, k, v, mask, causal, scale=scale)
+    return apply("attention", q, k, v, mask, _attention_options(causal, scale, window))

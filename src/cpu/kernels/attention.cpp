@@ -9,7 +9,6 @@
 #include "cpu/kernels/loops.hpp"
 #include "cpu/kernels/matrix_tile.hpp"
 #include "cpu/kernels/product.hpp"
-#include "expr/codes.hpp"
 #include "expr/math.hpp"
 #include "expr/scalar.hpp"
 
@@ -25,26 +24,10 @@ constexpr int64_t keys_for_many = 256, keys_for_few = 512;  // The most in a blo
 
 enum SourceIndex { queries_source, keys_source, values_source, first_score_source };
 
-Access in_memory(DType dtype, const Dims& strides) { return {0, dtype, 0, strides}; }
-
 /// The keys of one part of a cache. Parts are even, but none is so short that combining it would outweigh it.
 Range part_of_cache(int64_t length, int64_t parts, int64_t part) {
   const int64_t size = std::max<int64_t>(round_up(ceil_div(length, parts), 64), 256);
   return {part * size, std::min((part + 1) * size, length)};
-}
-
-/// Copies rows, and converts them. With a `scale_stride`, its second operand has a factor for each row of codes.
-std::unique_ptr<const LoopsRoutine> copier(const Dims& extents, const Access& from, const Access& to,
-                                           std::optional<int64_t> scale_stride = {}, DType format = f32) {
-  ops::Step step{ops::Loops{}, extents, {}, {}, {from}, {to}};
-  Expr element = decode(step.formula.load(0, from.dtype), format);
-  if (from.dtype != to.dtype) element = convert(element, to.dtype);
-  if (scale_stride) {
-    step.inputs.push_back(in_memory(f32, {*scale_stride, 0}));
-    element = element * step.formula.load(1, f32);
-  }
-  step.formula.results = {element.id};
-  return std::make_unique<const LoopsRoutine>(std::move(step), 1);
 }
 
 // Matrix registers multiply pairs of bf16. One bf16 would keep only 8 bits of a weight, so its pair is its rounded
@@ -76,7 +59,7 @@ class AttentionRoutine final : public TaskRoutine {
       : nest_(*step.as<ops::Attention>()),
         sources_(step.sources),
         outputs_(step.outputs),
-        is_partial_(outputs_.size() > 1),
+        is_partial_(outputs_.size() > 2),
         scores_end_(sources_.size() - nest_.cache_sources()) {
     const int rank = step.extents.size();
     batch_ = subrange(step.extents, 0, rank - 2);
@@ -140,7 +123,9 @@ class AttentionRoutine final : public TaskRoutine {
       length = std::min(past + new_keys_, keys_);
     }
     const Range keys = nest_.cached && is_partial_ ? part_of_cache(length, batch_[0], index[0]) : Range{0, length};
+    bool is_empty = true;
     for_each_key_block(query, past, keys, [&](int64_t key, int64_t count, const Shape& shape) {
+      is_empty = false;
       const std::shared_ptr<const Block> met = nest_.cached ? meet_block(shape) : nullptr;
       const Block& block = met ? *met : blocks_.at(shape);
       const Pointer scores = scratch + scores_at_;
@@ -171,9 +156,11 @@ class AttentionRoutine final : public TaskRoutine {
       const Pointer maxima = scratch + maxima_at_, totals = scratch + totals_at_, decays = scratch + decays_at_,
                     sums = scratch + sums_at_, result = shape.is_last ? output(0, query) : sums;
       Pointer at[graph::max_operands + 4];
+      const Range seen = nest_.keys_seen({past + query, past + query + 1});
       Pointer* free =
-          std::ranges::copy(
-              std::array{scores, maxima, totals, key, shape.crosses_diagonal ? past + query : key + count - 1}, at)
+          std::ranges::copy(std::array{scores, maxima, totals, key, shape.crosses_end ? seen.end - 1 : key + count - 1,
+                                       shape.crosses_start ? seen.first : 0},
+                            at)
               .out;
       for (size_t i = first_score_source; i < scores_end_ && !query_lanes_; ++i) *free++ = address(i, query, key);
       std::ranges::copy(std::array{scores, maxima, totals, decays}, free);
@@ -188,12 +175,14 @@ class AttentionRoutine final : public TaskRoutine {
       block.weighted_sum.run({on_matrices_ ? scratch + weights_at_ : scores, values, 0, sums, decays, totals, result},
                              next);
     });
-    for (int64_t i = 0; is_partial_ && i < std::min(query_block_, queries_ - query); ++i) {
-      const bool is_empty = keys.size() <= 0;
-      if (is_empty) std::memset(reinterpret_cast<void*>(output(0, query + i)), 0, width_ * float_bytes);
-      for (const auto& [which, place, of_none] : {std::tuple{1, maxima_at_, -INFINITY}, {2, totals_at_, 0.0F}})
-        *reinterpret_cast<float*>(output(which, query + i)) =
-            is_empty ? of_none : reinterpret_cast<const float*>(scratch + place)[i];
+    for (int64_t i = 0; (outputs_.size() > 1 || is_empty) && i < std::min(query_block_, queries_ - query); ++i) {
+      if (is_empty) std::memset(reinterpret_cast<void*>(output(0, query + i)), 0, width_ * size_of(outputs_[0].dtype));
+      const float maximum = is_empty ? -INFINITY : reinterpret_cast<const float*>(scratch + maxima_at_)[i],
+                  total = is_empty ? 0 : reinterpret_cast<const float*>(scratch + totals_at_)[i];
+      // Unless it is partial, the total has become the normalizer.
+      const float statistics[] = {is_partial_ || total == 0 ? maximum : maximum - std::log(total), total};
+      for (size_t which = 1; which < outputs_.size(); ++which)
+        *reinterpret_cast<float*>(output(which, query + i)) = statistics[which - 1];
     }
   }
 
@@ -205,7 +194,8 @@ class AttentionRoutine final : public TaskRoutine {
  private:
   struct Shape {
     int64_t queries, keys;
-    bool is_first, is_last, crosses_diagonal;
+    bool is_first, is_last;
+    bool crosses_start, crosses_end;                 ///< Of the keys that some query sees.
     auto operator<=>(const Shape&) const = default;  // NOLINT(modernize-use-nullptr): clang-tidy 14 sees a 0 here.
   };
   struct Block {
@@ -218,7 +208,8 @@ class AttentionRoutine final : public TaskRoutine {
 
   std::shared_ptr<const Block> meet_block(const Shape& shape) const {
     Key key;
-    key << shape.queries << (shape.keys << 3 | shape.is_first << 2 | shape.is_last << 1 | shape.crosses_diagonal);
+    key << shape.queries
+        << (shape.keys << 4 | shape.is_first << 3 | shape.is_last << 2 | shape.crosses_start << 1 | shape.crosses_end);
     return met_blocks_.get(key, [&] { return std::make_shared<const Block>(make_block(shape)); });
   }
 
@@ -258,7 +249,7 @@ class AttentionRoutine final : public TaskRoutine {
     constexpr int64_t least_unit = 48;
     const int64_t unit = round_up(least_unit, 2 * lanes);
     const bool is_single = unit > least_unit || queries_ <= unit || heads * ceil_div(queries_, 2 * unit) < 32 ||
-                           (nest_.causal && queries_ < 16 * unit);
+                           (nest_.causal && queries_ < 16 * unit) || nest_.keys_seen({0, 1}).size() < 16 * unit;
     query_block_ = !query_lanes_ ? queries_ : is_single ? unit : 2 * unit;
     if (query_lanes_ && !nest_.causal && unit == least_unit)
       query_block_ = even_blocks(queries_, query_block_ * 4 / 3, 2 * lanes);
@@ -273,17 +264,23 @@ class AttentionRoutine final : public TaskRoutine {
   }
 
   /// Whole vectors of scores, with the excess masked, spare a growing cache new code for each length.
-  bool rounds_keys() const { return nest_.cached && !query_lanes_ && scores_end_ == first_score_source; }
+  bool rounds_keys() const {
+    return nest_.cached && !query_lanes_ && scores_end_ == first_score_source &&
+           nest_.keys_after == ops::Attention::unbounded;
+  }
 
   template <class Visit>
   void for_each_key_block(int64_t query, int64_t past, Range range, const Visit& visit) const {
-    const int64_t queries = std::min(query_block_, queries_ - query),
-                  end = nest_.causal ? std::min(range.end, past + query + queries) : range.end;
-    for (int64_t key = range.first; key < end; key += key_block_) {
+    // Queries that were heads have one position.
+    const int64_t queries = std::min(query_block_, queries_ - query), positions = new_keys_ == 1 ? 1 : queries,
+                  position = new_keys_ == 1 ? past : past + query;
+    const Range seen = nest_.keys_seen({position, position + positions});
+    const int64_t first = std::max(range.first, seen.first), end = std::min(range.end, seen.end);
+    for (int64_t key = first; key < end; key += key_block_) {
       const int64_t keys = std::min(key_block_, end - key);
       visit(key, keys,
-            Shape{queries, rounds_keys() ? round_up(keys, machine().lanes()) : keys, key == range.first,
-                  key + keys == end, nest_.causal && key + keys - 1 > past + query});
+            Shape{queries, rounds_keys() ? round_up(keys, machine().lanes()) : keys, key == first, key + keys == end,
+                  key<seen.first + positions - 1, key + keys> seen.end - positions + 1});
     }
   }
 
@@ -411,7 +408,12 @@ class AttentionRoutine final : public TaskRoutine {
                    {lanes_for(shape.queries), shape.keys},
                    {},
                    {},
-                   {scores, per_query, per_query, {.strides = {0, 1}}, {.strides = {shape.crosses_diagonal, 0}}},
+                   {scores,
+                    per_query,
+                    per_query,
+                    {.strides = {0, 1}},
+                    {.strides = {shape.crosses_end, 0}},
+                    {.strides = {shape.crosses_start, 0}}},
                    {scores, per_query, per_query, per_query}};
     expr::Formula& formula = step.formula;
     Expr score = formula.load(0, f32);
@@ -424,7 +426,8 @@ class AttentionRoutine final : public TaskRoutine {
         return formula.add(node);
       })[0];
     }
-    if (shape.crosses_diagonal || rounds_keys())
+    if (shape.crosses_start) score = select(formula.position(3, s32) >= formula.position(5, s32), score, -INFINITY);
+    if (shape.crosses_end || rounds_keys())
       score = select(formula.position(3, s32) <= formula.position(4, s32), score, -INFINITY);
     const Expr old_maximum = shape.is_first ? score.like(-INFINITY) : formula.load(1, f32);
     const Expr maximum = max_or_second(reduce(Reducer::fast_max, score), old_maximum);

@@ -1,7 +1,7 @@
 // The attention nest: two products around a softmax that is brought up to date with each block of keys.
 #pragma once
 
-#include "cpu/kernels/routine.hpp"
+#include "cpu/kernels/loops.hpp"
 
 namespace kiln::cpu {
 

@@ -110,6 +110,12 @@ Epilogue Epilogue::plain(const Stream& output, DType sum_type) {
   return epilogue;
 }
 
+Epilogue Epilogue::adding(const Stream& sums) {
+  Epilogue epilogue{{}, {sums, sums}};
+  epilogue.formula.results = {(epilogue.formula.load(0, sums.dtype) + epilogue.formula.load(1, sums.dtype)).id};
+  return epilogue;
+}
+
 Dims in_bytes(Dims strides, DType dtype) {
   for (int64_t& stride : strides) stride *= size_of(dtype);
   return strides;

@@ -74,6 +74,8 @@ struct Epilogue {
 
   /// Stores the nest's result as it is.
   static Epilogue plain(const Stream& output, DType sum_type = f32);
+  /// Adds it to sums of its own type, which are both of its streams.
+  static Epilogue adding(const Stream& sums);
   /// A step's epilogue, for tiles whose rows and lanes lie along the given axes. -1 stands for no axis.
   static Epilogue of(const ops::Step& step, int row_axis, int lane_axis);
 

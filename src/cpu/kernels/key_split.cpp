@@ -45,7 +45,9 @@ void add_attention(ops::Schedule& schedule, Step step) {
   const bool cached = step.as<ops::Attention>()->cached;
   const int64_t wanted = queries < queries_a_task && !cached ? enough_tasks : enough_tasks / 4;
   const int64_t parts = ceil_div(keys, round_up(ceil_div(keys, ceil_div(wanted, tasks)), keys_a_unit));
-  if (parts == 1 || step.as<ops::Attention>()->causal || rank == max_rank) return schedule.add(std::move(step));
+  if (parts == 1 || step.as<ops::Attention>()->causal || step.as<ops::Attention>()->is_windowed() ||
+      step.outputs.size() > 1 || rank == max_rank)
+    return schedule.add(std::move(step));
 
   const Dims shape = joined({parts}, step.extents), per_query = replaced(shape, 1U << rank, 1);
   std::vector<Access> partial = {schedule.temporary(f32, shape, identity_order(rank + 1))};

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/errors.hpp"
+#include "expr/codes.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -211,6 +212,19 @@ std::string LoopsRoutine::plan() const {
                                 : spec_.reduced_loops ? "across"
                                                       : "sweeping";
   return text("{} {} rows of {}, {} vectors at a time", kind, outer_count_ * rows_, columns_, spec_.unroll);
+}
+
+Copier copier(const Dims& extents, const ops::Access& from, const ops::Access& to, std::optional<int64_t> scale_stride,
+              DType format) {
+  ops::Step step{ops::Loops{}, extents, {}, {}, {from}, {to}};
+  expr::Expr element = decode(step.formula.load(0, from.dtype), format);
+  if (from.dtype != to.dtype) element = convert(element, to.dtype);
+  if (scale_stride) {
+    step.inputs.push_back(in_memory(f32, {*scale_stride, 0}));
+    element = element * step.formula.load(1, f32);
+  }
+  step.formula.results = {element.id};
+  return std::make_unique<const LoopsRoutine>(std::move(step), 1);
 }
 
 }  // namespace kiln::cpu

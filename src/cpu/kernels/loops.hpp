@@ -37,4 +37,12 @@ class LoopsRoutine final : public TaskRoutine {
   int64_t outer_count_ = 1, outer_parts_ = 1, row_parts_ = 1, column_parts_ = 1;
 };
 
+/// An operand of a LoopsRoutine that another nest calls, and gives the address.
+inline ops::Access in_memory(DType dtype, const Dims& strides) { return {0, dtype, 0, strides}; }
+
+using Copier = std::unique_ptr<const LoopsRoutine>;
+/// Copies elements, and converts them. With a `scale_stride`, its second operand has a factor for each row of codes.
+Copier copier(const Dims& extents, const ops::Access& from, const ops::Access& to,
+              std::optional<int64_t> scale_stride = {}, DType format = f32);
+
 }  // namespace kiln::cpu
