@@ -15,7 +15,7 @@ set(package ${PROJECT_BINARY_DIR}/python/kiln)
 set_target_properties(kiln_python PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
                                              INSTALL_RPATH $ORIGIN/${CMAKE_INSTALL_LIBDIR})
 file(MAKE_DIRECTORY ${package})
-file(GLOB entries CONFIGURE_DEPENDS kiln/*.py kiln/*.pyi kiln/py.typed kiln/onnx)
+file(GLOB entries CONFIGURE_DEPENDS kiln/*.py kiln/*.pyi kiln/py.typed kiln/onnx kiln/torch)
 foreach(entry ${entries} ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
   cmake_path(GET entry FILENAME name)
   file(CREATE_LINK ${entry} ${package}/${name} SYMBOLIC)

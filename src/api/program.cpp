@@ -93,7 +93,8 @@ class Program::Impl {
     if (given) {
       require(given->size() == outputs.size(), "given {} outputs, expected {}", given->size(), outputs.size());
       for (const View& view : *given) add_to_key(key << starts_a_line(view), view);
-      key << static_cast<int64_t>(aliasing = aliasing_of(views, *given));
+      aliasing = aliasing_of(views, *given, key);
+      key << static_cast<int64_t>(aliasing);
     }
     return plans_.get(key, [&] { return make_plan(views, given, aliasing, threads); });
   }
@@ -164,6 +165,16 @@ class Program::Impl {
       check_view("input", inputs[i], views[i], is_host(views[i].device) ? Device::cpu() : device);
     check_addresses("input", inputs, views);
     return stages_->run(views, given, run_options);
+  }
+
+  std::vector<Dims> output_orders(Views views) const {
+    require(views.size() == inputs.size(), "given {} inputs, expected {}", views.size(), inputs.size());
+    for (size_t i = 0; i < views.size(); ++i) check_input(i, views[i]);
+    const FloatMode mode(false);
+    std::vector<Dims> orders;
+    for (const Port& port : outputs) orders.push_back(identity_order(port.shape.size()));
+    if (!has_stages()) lowerer_.lower(views, {}, &orders);
+    return orders;
   }
 
   bool is_captured() const { return runner_ && runner_->is_captured(); }
@@ -274,12 +285,13 @@ class Program::Impl {
     ops::Schedule schedule = lowerer_.lower(views, [&](ops::Schedule& schedule, int port, const ops::TensorType& type) {
       if (given) check_output(port, (*given)[port], type.shape);
       const View& layout = layouts[port] = given ? (*given)[port] : allocated_layout(views, type);
+      const bool overlaps = aliasing != Aliasing::none && overlaps_any(layout, views);
       const ops::Access output =
           schedule.add_buffer({.kind = ops::Buffer::Kind::output,
                                .port = port,
-                               .is_aligned = !given || (aliasing == Aliasing::none && starts_a_line(layout))},
+                               .is_aligned = !given || (!overlaps && starts_a_line(layout))},
                               type.dtype, broadcast_strides(type.shape, layout.strides, type.shape));
-      if (!staged) return output;
+      if (!staged || !overlaps) return output;
       const ops::Access stage = schedule.temporary(type.dtype, type.shape, memory_order(type.shape, layout.strides));
       last_copies.emplace_back(ops::Field::load(stage, type.shape), output);
       return stage;
@@ -352,6 +364,8 @@ std::vector<Dims> Program::output_shapes(Views inputs) const {
   for (const View& view : planned->outputs) shapes.push_back(view.shape);
   return shapes;
 }
+
+std::vector<Dims> Program::output_orders(Views inputs) const { return impl_->output_orders(inputs); }
 
 std::vector<StepInfo> Program::explain(Views inputs, const RunOptions& options) const {
   if (impl_->has_stages()) {

@@ -83,7 +83,7 @@ void copy(const View& source, const View& destination, void* queue) {
 
   const bool from_host = is_host(source.device), to_host = is_host(destination.device);
   if (from_host && to_host) {
-    if (aliasing_of({source}, {destination}) == Aliasing::none) return copy_on_host(source, destination);
+    if (!overlaps_any(destination, {source})) return copy_on_host(source, destination);
     return copy_on_host(Tensor::copy_of(source), destination);
   }
   if (source.device == destination.device) return copy_on_device(source, destination, queue);

@@ -57,15 +57,37 @@ void check_inside(const View& view, int64_t buffer_bytes) {
           extent.first, extent.end, buffer_bytes);
 }
 
-Aliasing aliasing_of(Views inputs, Views outputs) {
+bool overlaps_any(const View& view, Views others) {
+  return std::ranges::any_of(others, [&](const View& other) { return Extent(view).overlaps(Extent(other)); });
+}
+
+Aliasing aliasing_of(Views inputs, Views outputs, Key& key) {
+  // A training step has hundreds of each, too many to try every pair.
+  struct Entry {
+    Extent extent;
+    int64_t port;
+    intptr_t reach;  ///< The furthest end so far.
+  };
+  thread_local std::vector<Entry> storage;
+  std::vector<Entry>& sorted = storage;
+  sorted.clear();
+  for (const View& input : inputs) sorted.push_back({Extent(input), std::ssize(sorted), 0});
+  const auto first = [](const Entry& entry) { return entry.extent.first; };
+  std::ranges::sort(sorted, {}, first);
+  intptr_t reach = INTPTR_MIN;
+  for (Entry& entry : sorted) entry.reach = reach = std::max(reach, entry.extent.end);
+
   Aliasing worst = Aliasing::none;
   for (const View& output : outputs) {
     const Extent written(output);
-    for (const View& input : inputs) {
-      if (!written.overlaps(Extent(input))) continue;
+    for (auto entry = std::ranges::lower_bound(sorted, written.end, {}, first);
+         entry != sorted.begin() && (--entry)->reach > written.first;) {
+      if (!written.overlaps(entry->extent)) continue;
+      const View& input = inputs[entry->port];
       const bool same = input.data == output.data && input.offset == output.offset && input.dtype == output.dtype &&
                         input.shape == output.shape && input.strides == output.strides;
       worst = std::max(worst, same ? Aliasing::same_elements : Aliasing::any);
+      key << static_cast<int64_t>(&output - outputs.data()) << entry->port;
     }
   }
   return worst;

@@ -3,6 +3,7 @@
 
 #include <kiln/program.hpp>
 
+#include "base/cache.hpp"
 #include "ops/schedule.hpp"
 
 namespace kiln {
@@ -29,7 +30,9 @@ void check_inside(const View& view, int64_t buffer_bytes);
 
 /// How outputs overlap inputs, ordered by how much care that needs.
 enum class Aliasing : uint8_t { none, same_elements, any };
-Aliasing aliasing_of(Views inputs, Views outputs);
+/// Adds to the key which ones overlap.
+Aliasing aliasing_of(Views inputs, Views outputs, Key& key);
+bool overlaps_any(const View& view, Views others);
 
 /// Whether the schedule is one map that reads inputs of the output's shape only where it writes.
 bool is_safe_in_place(const ops::Schedule& schedule, Views inputs, Views outputs);

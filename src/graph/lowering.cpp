@@ -76,7 +76,7 @@ bool only_widens(const ops::Schedule& schedule, const Field& field) {
 
 }  // namespace
 
-ops::Schedule Lowerer::lower(Views inputs, const Place& place) const {
+ops::Schedule Lowerer::lower(Views inputs, const Place& place, std::vector<Dims>* orders) const {
   const std::vector<Node>& nodes = network_->nodes;
   ops::Schedule schedule;
   std::vector<State> states(nodes.size());
@@ -150,7 +150,8 @@ ops::Schedule Lowerer::lower(Views inputs, const Place& place) const {
       });
 
     destinations.clear();
-    for (int port : facts.outputs) destinations.push_back(place(schedule, port, state.type));
+    if (!orders)
+      for (int port : facts.outputs) destinations.push_back(place(schedule, port, state.type));
     if (node.op && facts.is_read && !state.elements && !state.field && state.parts.empty()) {
       schedule.destination = destinations.empty() ? std::nullopt : std::optional(destinations[0]);
       const ops::Lowering lowering = gather_fields();
@@ -169,6 +170,12 @@ ops::Schedule Lowerer::lower(Views inputs, const Place& place) const {
       if (!field.is_load() || field.operands[0].buffer != destination.buffer) schedule.store_into(field, destination);
       field = Field::load(destination, field.shape);
     }
+    if (orders)
+      for (int port : facts.outputs) {
+        const ops::Access stored = schedule.store(*field_of(id));
+        if (stored.buffer != ops::Access::no_buffer) schedule.buffers[stored.buffer].awaits_epilogue = false;
+        (*orders)[port] = memory_order(state.type.shape, stored.strides);
+      }
     if (!node.op || !state.field) continue;
     if ((facts.is_shared && !only_widens(schedule, *state.field)) ||
         (facts.enters_reduction && is_better_stored(schedule, *state.field)))

@@ -15,9 +15,10 @@ class Lowerer {
   /// Whether sizes depend on this input's elements.
   bool needs_elements(int input) const { return facts_[network_->inputs[input].node].on_host; }
 
-  /// `place(schedule, output, type)` says where an output goes.
+  /// `place(schedule, output, type)` says where an output goes. With `orders` they are stored as temporaries would be,
+  /// and it receives the orders of their axes.
   using Place = std::function<ops::Access(ops::Schedule&, int output, const ops::TensorType&)>;
-  ops::Schedule lower(Views inputs, const Place& place) const;
+  ops::Schedule lower(Views inputs, const Place& place, std::vector<Dims>* orders = nullptr) const;
 
  private:
   struct Facts {

@@ -39,22 +39,27 @@ void bind_program(nb::module_& module) {
             return run(program, inputs, outputs, run_options(program, inputs, true));
           },
           nb::arg(), nb::arg().none())
+      .def("output_orders",
+           [](const Program& program, nb::handle objects) {
+             return program.output_orders(Arrays(objects, Arrays::Access::read).views());
+           })
       .def("explain",
            [](const Program& program, nb::handle objects) {
              const Arrays inputs(objects, Arrays::Access::read);
              return describe(
                  without_gil([&] { return program.explain(inputs.views(), run_options(program, inputs, true)); }));
            })
-      .def("profile", [](const Program& program, nb::handle objects) {
-        const Arrays inputs(objects, Arrays::Access::read);
-        inputs.check_written(program);
-        std::vector<StepInfo> steps;
-        RunOptions options = run_options(program, inputs, true);
-        options.profile = &steps;
-        inputs.check_written(program);
-        without_gil([&] { program.run_with(inputs.views(), options); });
-        return describe(steps);
-      });
+      .def(
+          "profile",
+          [](const Program& program, nb::handle objects, nb::handle outputs) {
+            const Arrays inputs(objects, Arrays::Access::read);
+            std::vector<StepInfo> steps;
+            RunOptions options = run_options(program, inputs, true);
+            options.profile = &steps;
+            run(program, inputs, outputs, options);
+            return describe(steps);
+          },
+          nb::arg(), nb::arg("outputs").none() = nb::none());
 }
 
 }  // namespace kiln::python
