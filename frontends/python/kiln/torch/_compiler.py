@@ -9,9 +9,9 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from kiln.torch._decompositions import decompositions
 from kiln.torch._lowering import RULES, aten, example
-from kiln.torch._support import refusals
 from kiln.torch._region import Options, log
 from kiln.torch._splitter import Splitter
+from kiln.torch._support import refusals
 
 
 def _boxed(module: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:

@@ -5,8 +5,7 @@ from typing import Any
 
 import kiln
 from kiln import Value
-from kiln.torch._lowering import Call, cast, lowers, require, wide_type, widened
-from kiln.torch._reductions import count_along
+from kiln.torch._lowering import Call, lowers, require, wide_type, widened
 
 
 def per_axis(x: Value, numbers: Sequence[int]) -> list[int]:
@@ -140,15 +139,10 @@ def _running_batch_norm(
     if not training:
         stored = _stored_batch_norm(call, x, scale, shift, running_mean, running_variance, None, epsilon)
         return *stored, running_mean, running_variance
-    y, mean, variance = kiln.batch_norm_training(x, scale, shift, epsilon)
-    count = count_along(call, x, [0, *range(2, x.ndim)])
-    return (
-        y,
-        mean,
-        _inverse_deviation(variance, epsilon),
-        cast(running_mean, mean.dtype) * (1 - momentum) + mean * momentum,
-        cast(running_variance, mean.dtype) * (1 - momentum) + variance * (count / (count - 1) * momentum),
+    y, mean, variance, *new = kiln.fused_batch_norm(
+        x, scale, shift, running_mean, running_variance, False, momentum, epsilon
     )
+    return y, mean, _inverse_deviation(variance, epsilon), *new
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")

@@ -185,7 +185,8 @@ def _index_put(call: Call, x: Value, indices: Sequence[Value | None], updates: V
         mask = kiln.unsqueeze(mask, range(mask.ndim, x.ndim - len(indices) + 1))
         updates = kiln.reshape(updates, [])
         return kiln.where(mask, x + updates if adds else updates, x)
-    indexing, mode = Indexing(call, x, indices), "add" if adds else "set"
+    indexing = Indexing(call, x, indices)
+    mode: Any = "add" if adds else "set"
     rank = len(indexing.result_order)
     updates = kiln.squeeze(updates, range(updates.ndim - rank))
     if len(indexing.axes) == 1:
@@ -208,7 +209,7 @@ def _scatter(call: Call, x: Value, axis: int, indices: Value, updates: Any, mode
     return kiln.scatter_elements(x, indices, updates, axis, mode)
 
 
-lowers("scatter_add")(lambda call, *arguments: _scatter(call, *arguments, "add"))
+lowers("scatter_add")(lambda call, x, axis, indices, updates: _scatter(call, x, axis, indices, updates, "add"))
 
 
 @lowers("scatter_reduce.two")

@@ -19,7 +19,7 @@ def _axes(x: Value, axes: Axes) -> list[int]:
     return list(axes) if axes and x.ndim else list(range(x.ndim))
 
 
-def count_along(call: Call, x: Value, axes: Sequence[int]) -> Value:
+def _count_along(call: Call, x: Value, axes: Sequence[int]) -> Value:
     shape = x.shape
     return call.value(math.prod(shape[axis] for axis in axes), wide_type(x.dtype))
 
@@ -62,7 +62,7 @@ _extreme("min", kiln.reduce_min, kiln.argmin)
 @lowers("var.correction")
 def _variance(call: Call, x: Value, axes: Axes, correction: Any, keep: bool) -> Value:
     x, axes = widened(x), _axes(x, axes)
-    count = count_along(call, x, axes)
+    count = _count_along(call, x, axes)
     freedom = kiln.relu(count - call.value(1 if correction is None else correction, x.dtype))
     return kiln.reduce_variance(x, axes, keep) * (count / freedom)
 
