@@ -14,15 +14,20 @@ void require_like(const Value& dy, const Value& x, std::string_view name) {
           "dy is {} {}, but {} is {} {}", dy.dtype(), dy.shape(), name, x.dtype(), x.shape());
 }
 
-/// A statistic or a scale in the compute type, with x's sizes but for 1 on the axes.
-Value spread_over(const Value& value, const Value& x, AxisSet axes, std::string_view name) {
-  if (!value) return value;
+/// x's sizes, but for 1 on the axes.
+Value sizes_but(const Value& x, AxisSet axes) {
   std::vector<Value> sizes;
   sizes.reserve(x.rank());
   for (int axis = 0; axis < x.rank(); ++axis) sizes.push_back(count_along(x, ~axes & 1U << axis));
+  return concat(sizes, 0);
+}
+
+/// A statistic or a scale in that shape, and in the compute type.
+Value spread_over(const Value& value, const Value& x, AxisSet axes, std::string_view name) {
+  if (!value) return value;
   return as_operator(name, [&] {
     require_float(value.dtype(), "its type");
-    return cast(reshape(value, concat(sizes, 0)), expr::compute_type(x.dtype()));
+    return cast(reshape(value, sizes_but(x, axes)), expr::compute_type(x.dtype()));
   });
 }
 
@@ -77,20 +82,30 @@ Value NormBackward::masked_dy() const {
   return mask ? where(equal(bitwise_and(mask, mask_bits), 0), 0, widened(dy)) : widened(dy);
 }
 
-Value NormBackward::normalized() const { return (mean ? widened(x) - mean : widened(x)) * inverse_deviation; }
+bool NormBackward::is_per_row(const Value& value) const {
+  const Dims shape = joined(Dims::filled(x.rank() - value.rank(), 1), value.shape());
+  return axes && replaced(shape, axes, 1) == shape;
+}
+
+// What is the same all along a row stays out of the sums, so that all three gradients have the same ones.
 
 Value NormBackward::to_x() const {
-  // A scale that is the same all along a row stays out of the sums, which are then those of `to_scale` and `to_shift`.
-  const auto varies = [&](int64_t axis) {
-    const int64_t own = axis - (x.rank() - scale.rank());
-    return own >= 0 && scale.shape()[own] != 1;
-  };
-  const bool is_inside = scale && std::ranges::any_of(listed(axes), varies);
+  const bool is_inside = scale && axes && !is_per_row(scale);
   const Value term = is_inside ? masked_dy() * scale : masked_dy();
   const Value factor = scale && !is_inside ? inverse_deviation * scale : inverse_deviation;
   if (!axes) return term * factor;
-  const Value unit = normalized(), centred = mean ? term - reduce_mean(term, listed(axes), true) : term;
-  return (centred - unit * reduce_mean(term * unit, listed(axes), true)) * factor;
+  const Value distance = deviation(), centred = mean ? term - reduce_mean(term, listed(axes), true) : term;
+  const Value slope = reduce_mean(term * distance, listed(axes), true) * inverse_deviation * inverse_deviation;
+  return (centred - distance * slope) * factor;
+}
+
+Value NormBackward::to_scale(const Value& like) const {
+  const Value term = masked_dy() * deviation();
+  return sum_to((is_per_row(like) ? sum_to(term, inverse_deviation) : term) * inverse_deviation, like);
+}
+
+Value NormBackward::to_shift(const Value& like) const {
+  return sum_to(is_per_row(like) ? sum_to(masked_dy(), inverse_deviation) : masked_dy(), like);
 }
 
 }  // namespace ops
@@ -113,11 +128,26 @@ NormGradients group_norm_backward(const Value& dy, const Value& x, int64_t group
     require(static_cast<bool>(mean), "the mean is an empty Value");
     require(x.rank() >= 2 && groups > 0 && (x.shape()[1] == dynamic || x.shape()[1] % groups == 0),
             "the channels of {} do not divide into {} groups", x.shape(), groups);
-    const AxisSet all = axes_between(0, x.rank() + 1);
-    const NormGradients grouped = ops::gradients(
-        {ops::in_groups(dy, 1, groups), ops::in_groups(x, 1, groups), mean, inverse_deviation, scale, all & ~3U},
-        all & ~6U, true, x);
-    return NormGradients{grouped.x, ops::merged(grouped.scale, 0, 2), ops::merged(grouped.shift, 0, 2)};
+    require(static_cast<bool>(inverse_deviation), "the inverse deviation is an empty Value");
+    // One pass sums each channel of each image and one map gives the result, in any layout. All else is small.
+    const Value grouped = ops::in_groups(x, 1, groups);
+    const AxisSet spatial = axes_between(3, grouped.rank());
+    const Value channels = ops::sizes_but(grouped, spatial);
+    const auto per_channel = [&](const Value& value) { return ops::merged(expand(value, channels), 1, 3); };
+    const Value centre = per_channel(ops::spread_over(mean, grouped, spatial | 4, "the mean"));
+    const Value inverse = ops::spread_over(inverse_deviation, grouped, spatial | 4, "the inverse deviation");
+    const Value factor = scale ? inverse * ops::spread_over(scale, grouped, spatial | 1, "the scale") : inverse;
+    const auto summed = [&](const Value& term) { return reshape(sum_to(term, centre), channels); };
+    const Value to_shift = summed(ops::widened(dy));
+    const Value to_scale = summed(ops::widened(dy) * (ops::widened(x) - centre)) * inverse;
+    const Value count = cast(ops::count_along(grouped, spatial | 4), inverse.dtype());
+    const auto in_group = [&](const Value& sums) { return reduce_sum(sums * factor, {2}, true) / count; };
+    const Value offset = per_channel(in_group(to_shift)), slope = per_channel(in_group(to_scale) * inverse);
+    const Value dx = ops::widened(dy) * per_channel(factor) - offset - (ops::widened(x) - centre) * slope;
+    const auto total = [&](const Value& sums) {
+      return cast(reshape(reduce_sum(sums, {0}), ops::size_along(x, 1)), scale ? scale.dtype() : sums.dtype());
+    };
+    return NormGradients{cast(dx, x.dtype()), total(to_scale), total(to_shift)};
   });
 }
 

@@ -15,11 +15,13 @@ struct NormBackward {
   Value masked_dy() const;
   Value to_x() const;
   /// In the shape of `like`, and in the compute type.
-  Value to_scale(const Value& like) const { return sum_to(masked_dy() * normalized(), like); }
-  Value to_shift(const Value& like) const { return sum_to(masked_dy(), like); }
+  Value to_scale(const Value& like) const;
+  Value to_shift(const Value& like) const;
 
  private:
-  Value normalized() const;
+  Value deviation() const { return mean ? widened(x) - mean : widened(x); }
+  /// Whether it has statistics of its own, and a value that broadcasts against x is the same all along their rows.
+  bool is_per_row(const Value& value) const;
 };
 
 /// x with one axis split into [count, the rest].

@@ -47,11 +47,6 @@ struct Norm {
     return shape;
   }
 
-  /// x, or a scale that broadcasts against it, with its channels in their groups.
-  Value grouped(const Value& value, int rank) const {
-    return groups && value ? in_groups(value, value.rank() - rank + 1, groups) : value;
-  }
-
   Field over_domain(const Lowering& lowering, int input) const {
     Field field = lowering.schedule.viewable(lowering.field(input));
     field.broadcast(lowering.arguments[0].shape);
@@ -97,7 +92,7 @@ class SavedStatistic final : public Operator {
 
   std::vector<Value> gradient(const Backward& backward) const override {
     const Value& input = backward.inputs[0];
-    const Value x = widened(norm_.grouped(input, input.rank()));
+    const Value x = widened(norm_.groups ? in_groups(input, 1, norm_.groups) : input);
     const Dims axes = listed(norm_.axes);
     const Value share = unsqueeze(backward.seed(), axes) / cast(count_along(x, norm_.axes), x.dtype());
     if (which_ == &Moments::mean) return {reshape(expand(share, shape_of(x)), shape_of(input))};
@@ -140,23 +135,28 @@ class Normalize final : public Operator {
   }
 
   std::vector<Value> gradient(const Backward& backward) const override {
-    const Value& x = backward.inputs[0];
-    const auto grouped = [&](const Value& value) { return norm_.grouped(value, x.rank()); };
+    const Value &x = backward.inputs[0], &shift = backward.inputs.back();
     const auto statistic = [&](Expr Moments::*which) {
       return unsqueeze(add_node<SavedStatistic>({x}, norm_, which), listed(norm_.axes));
     };
-    const NormBackward norm{grouped(backward.seed()),
-                            grouped(x),
+    const NormBackward norm{backward.seed(),
+                            x,
                             norm_.centred ? statistic(&Moments::mean) : Value(),
                             rsqrt(statistic(&Moments::variance) + norm_.epsilon),
-                            has_scale_ ? cast(grouped(backward.inputs[1]), expr::compute_type(x.dtype())) : Value(),
+                            has_scale_ ? cast(backward.inputs[1], expr::compute_type(x.dtype())) : Value(),
                             norm_.axes};
-    // Over no axes, each element is its own mean.
-    std::vector<Value> gradients = {norm.axes ? norm.to_x() : filled_like(x, 0)};
+    std::vector<Value> gradients;
+    if (norm_.groups) {
+      const NormGradients all =
+          group_norm_backward(norm.dy, x, norm_.groups, norm.mean, norm.inverse_deviation, norm.scale);
+      gradients.push_back(all.x);
+      if (has_scale_) gradients.push_back(reshape(all.scale, shape_of(norm.scale)));
+      if (has_shift_) gradients.push_back(reshape(all.shift, shape_of(shift)));
+      return gradients;
+    }
+    gradients.push_back(norm.axes ? norm.to_x() : filled_like(x, 0));  // Over no axes, each element is its own mean.
     if (has_scale_) gradients.push_back(norm.to_scale(norm.scale));
-    if (has_shift_) gradients.push_back(norm.to_shift(grouped(backward.inputs.back())));
-    for (size_t i = 0; i < gradients.size() && norm_.groups; ++i)
-      gradients[i] = reshape(gradients[i], shape_of(backward.inputs[i]));
+    if (has_shift_) gradients.push_back(norm.to_shift(shift));
     return gradients;
   }
 
