@@ -53,7 +53,7 @@ class ScatterOperator final : public Operator {
     updates = schedule.reshaped(updates, updated);
     Field indices = places(schedule, lowering.field(1), subrange(shape, axis, end), updated, axis);
 
-    const DType type = mode_ == ScatterMode::set ? dtype : dtype == boolean ? s32 : expr::compute_type(dtype);
+    const DType type = dtype == boolean ? s32 : mode_ == ScatterMode::set ? dtype : expr::compute_type(dtype);
     Field result;
     if (updated == replaced(extents, 1U << axis, 1)) {
       // One update for each line is a map, as in the gradient of a loss.
