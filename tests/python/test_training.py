@@ -107,6 +107,13 @@ def test_scatters_on_a_gpu(device, mode, dtype):
     check_scatters(device, mode, dtype, 2000)
 
 
+def test_layer_norm_backward_on_a_gpu(device, normal):
+    arrays = normal(37, 19), normal(37, 19), normal(37), normal(37), normal(19)
+    there = kiln.jit(kiln.layer_norm_backward, device=device)(*arrays)
+    for actual, expected in zip(there, kiln.layer_norm_backward(*arrays), strict=True):
+        assert_allclose(actual, expected, atol=1e-4)
+
+
 def test_scatter_corners(normal):
     x = normal(4, 3)
     assert_array_equal(kiln.scatter(x, np.zeros(0, np.int64), normal(0, 3)), x)

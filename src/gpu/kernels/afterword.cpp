@@ -12,11 +12,12 @@ using expr::Expr;
 Expr Afterword::read_scratch(Routine& routine, DType dtype, const Dims& strides, std::optional<int64_t> start) {
   const int64_t first = start.value_or(routine.scratch_bytes),
                 bytes = reach_of(step_.extents, strides).size() * size_of(dtype);
-  places_.emplace_back(scratch_operand(owner_), first);
+  const auto number = std::ssize(step_.inputs);  // Inputs come before any outputs that it has already.
+  places_.emplace(places_.begin() + number, scratch_operand(owner_), first);
   routine.scratch_bytes = std::max(routine.scratch_bytes, round_up(first + bytes, widest_access));
-  step_.alignments.push_back(static_cast<int>(std::gcd(first, widest_access)));
+  step_.alignments.insert(step_.alignments.begin() + number, static_cast<int>(std::gcd(first, widest_access)));
   step_.inputs.push_back({0, dtype, 0, strides});
-  return step_.formula.load(static_cast<int>(step_.inputs.size()) - 1, dtype);
+  return step_.formula.load(static_cast<int>(number), dtype);
 }
 
 void Afterword::write(int number, const ops::Access& access, Expr value) {
