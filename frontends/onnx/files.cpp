@@ -83,6 +83,7 @@ const MappedFile& ModelFiles::external(const std::string& location) {
   const fs::path file = resolve(path_.parent_path() / relative);
   if (!contains(resolve(path_.parent_path()), file) && !contains(resolve(path_).parent_path(), file))
     invalid("its external data, {:?}, links to {:?}, outside the model's folder", location, file.string());
+  const std::scoped_lock lock(mutex_);
   return external_.try_emplace(file, file).first->second;
 }
 

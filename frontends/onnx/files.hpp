@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <map>
+#include <mutex>
 #include <string>
 #include <string_view>
 
@@ -36,6 +37,7 @@ class ModelFiles {
   MappedFile model_;
   std::filesystem::path path_;
   std::map<std::filesystem::path, MappedFile> external_;
+  std::mutex mutex_;  ///< Several threads decode tensors.
 };
 
 }  // namespace kiln::onnx

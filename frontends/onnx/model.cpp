@@ -1,5 +1,8 @@
 #include <algorithm>
+#include <atomic>
+#include <future>
 #include <kiln/onnx.hpp>
+#include <thread>
 
 #include "check.hpp"
 #include "errors.hpp"
@@ -9,11 +12,38 @@
 namespace kiln::onnx {
 namespace {
 
-ModelProto read_model(std::string_view bytes, ModelFiles* files) {
+/// Most of the time goes into the first touch of fresh memory, which threads can share.
+std::vector<Tensor> decode_tensors(const std::vector<std::string_view>& messages, ModelFiles* files, int threads) {
+  constexpr size_t most_threads = 4, least_share = 16;
+  std::vector<Tensor> tensors(messages.size());
+  std::vector<std::exception_ptr> failures(messages.size());
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t i = next++; i < messages.size(); i = next++) {
+      try {
+        tensors[i] = decode_tensor(messages[i], files);
+      } catch (...) {
+        failures[i] = std::current_exception();
+        next = messages.size();
+      }
+    }
+  };
+  const size_t offered = threads > 0 ? threads : std::thread::hardware_concurrency();
+  std::vector<std::future<void>> helpers;
+  while (helpers.size() + 1 < std::min({offered, most_threads, messages.size() / least_share}))
+    helpers.push_back(std::async(work));
+  work();
+  helpers.clear();
+  for (const std::exception_ptr& failure : failures)
+    if (failure) std::rethrow_exception(failure);
+  return tensors;
+}
+
+ModelProto read_model(std::string_view bytes, ModelFiles* files, int threads) {
   std::vector<std::string_view> tensor_messages;
   ModelProto model = parse_model(bytes, tensor_messages);
   check_and_sort(model);
-  for (const std::string_view message : tensor_messages) model.tensors.push_back(decode_tensor(message, files));
+  model.tensors = decode_tensors(tensor_messages, files, threads);
   return model;
 }
 
@@ -63,7 +93,7 @@ class Model::Impl {
 Model Model::load(const std::filesystem::path& path, Device device, const CompileOptions& options) {
   auto files = std::make_unique<ModelFiles>(path);
   return within(fmt::format("{:?}", path.string()), [&] {
-    ModelProto model = read_model(files->model().bytes(), files.get());
+    ModelProto model = read_model(files->model().bytes(), files.get(), options.threads);
     files.reset();
     return Model(std::make_shared<Impl>(std::move(model), device, options));
   });
@@ -71,7 +101,7 @@ Model Model::load(const std::filesystem::path& path, Device device, const Compil
 
 Model Model::parse(std::span<const std::byte> bytes, Device device, const CompileOptions& options) {
   const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-  return Model(std::make_shared<Impl>(read_model(text, nullptr), device, options));
+  return Model(std::make_shared<Impl>(read_model(text, nullptr, options.threads), device, options));
 }
 
 const std::vector<ModelPort>& Model::inputs() const { return impl_->inputs; }
