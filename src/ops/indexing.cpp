@@ -56,7 +56,9 @@ Expr Lookup::offsets(Field indices, int64_t size, int64_t stride) {
 
 Expr Lookup::load(Expr further) {
   if (!further.formula) return builder.load_at(base, offset_, run);
-  return builder.load_at(base, offset_.formula ? offset_ + further : further, run);
+  if (!offset_.formula) return builder.load_at(base, further, run);
+  // A sum would not tell which of its terms is the table that rises.
+  return builder.load_at(base, run.formula ? further - (0 - offset_) : offset_ + further, run);
 }
 
 namespace {

@@ -25,8 +25,9 @@ class Lookup {
   expr::Expr load(expr::Expr further = {});
 
   FieldBuilder builder;
-  expr::Expr run;  ///< As in Formula::load_at.
-  Access base;     ///< Where offset 0 is, over the domain.
+  expr::Expr
+      run;  ///< As in Formula::load_at. Each load then gives that table, and the moves are subtracted from it, negated.
+  Access base;  ///< Where offset 0 is, over the domain.
 
  private:
   Schedule& schedule_;

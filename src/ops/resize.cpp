@@ -70,23 +70,30 @@ struct AxisSampler {
   }
 };
 
+/// Whether a vector of outputs finds its inputs in one vector, with one load for each corner.
+bool reads_runs(std::span<const AxisSampler> samplers, const Access& source) {
+  const AxisSampler& inner = samplers.back();
+  return (samplers.size() == 1 || inner.resampling.mode == Resampling::Mode::nearest) &&
+         source.strides[inner.axis] == 1 && inner.from >= 16 && inner.from < INT32_MAX && inner.rises_slowly();
+}
+
 Field resample(Schedule& schedule, Field& x, std::span<const AxisSampler> samplers, DType dtype) {
   const Source source = schedule.source(x, x.dtype);
   Dims shape = x.shape;
   for (const AxisSampler& sampler : samplers) shape[sampler.axis] = sampler.to;
   Lookup lookup(schedule, source, shape);
 
-  if (const AxisSampler& only = samplers[0]; samplers.size() == 1 && source.strides[only.axis] == 1 &&
-                                             only.from >= 16 && only.from < INT32_MAX && only.rises_slowly())
-    lookup.run = lookup.builder.size(only.from, s32);
+  if (reads_runs(samplers, source)) lookup.run = lookup.builder.size(samplers.back().from, s32);
 
   struct Neighbours {
     Expr lower, upper, weight;
   };
   std::vector<Neighbours> axes;
+  Expr nearest;
   for (const AxisSampler& sampler : samplers) {
     if (sampler.resampling.mode == Resampling::Mode::nearest) {
-      lookup.move(lookup.offsets(sampler.axis, [&](int64_t i) { return sampler.nearest(i); }));
+      if (nearest.formula) lookup.move(nearest);
+      nearest = lookup.offsets(sampler.axis, [&](int64_t i) { return sampler.nearest(i); });
       continue;
     }
     axes.push_back(
@@ -97,7 +104,7 @@ Field resample(Schedule& schedule, Field& x, std::span<const AxisSampler> sample
   // Each corner has one weight, which is computed once for all the channels.
   Expr sum;
   for (unsigned corner = 0; corner < 1U << axes.size(); ++corner) {
-    Expr offset, share;
+    Expr offset = nearest, share;
     for (size_t i = 0; i < axes.size(); ++i) {
       const bool is_upper = corner >> i & 1;
       const Expr further = is_upper ? axes[i].upper : axes[i].lower,
@@ -146,9 +153,10 @@ class Resize final : public Operator {
     std::vector<AxisSampler> samplers =
         samplers_of(lowering.arguments, lowering.result.shape, memory_order(x.shape, source.strides));
     const DType between_passes = resampling_.mode == Resampling::Mode::linear ? expr::compute_type(x.dtype) : x.dtype;
-    // Along the contiguous axis each element is a separate load, so that axis has a pass of its own. So has any axis
-    // past the third, which would double the loads again.
-    while (samplers.size() > 3 || (samplers.size() > 1 && x.operands[0].strides[samplers.back().axis] == 1)) {
+    // Along the contiguous axis each element may be a separate load, so that axis has a pass of its own. So has any
+    // axis past the third, which would double the loads again.
+    while (samplers.size() > 3 || (samplers.size() > 1 && x.operands[0].strides[samplers.back().axis] == 1 &&
+                                   !reads_runs(samplers, x.operands[0]))) {
       x = resample(lowering.schedule, x, std::span(samplers).last(1), between_passes);
       lowering.schedule.store(x);
       samplers.pop_back();

@@ -13,6 +13,9 @@ using Lanes = Spec::Lanes;
 
 constexpr int most_fixed_vectors = 8;
 constexpr int64_t transposed_tile = 128;  // Elements along each side of the tiles in which a transpose walks.
+// Lines that are a multiple of this apart share a set of the first cache, which has too few ways for a group of rows.
+// Such a group is transposed into a stage, with room for a task's share of each row, and copied from there.
+constexpr int64_t cache_way = 4096, staged_bytes = 512, stage_pitch = staged_bytes + 3 * cache_line;
 
 /// The axis along which a map's plainly loaded operand is contiguous, if that is not the swept one.
 int transposed_axis(const ops::Step& step) {
@@ -122,9 +125,14 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
   transposes_ = transposed >= 0;
   // Rows that are only read are best taken from far apart: the hardware prefetches several streams faster than one.
   spreads_groups_ = groups_rows && !spec_.operands[step.inputs.size()].varies_in_row;
+  const int64_t line_rows = cache_line / step.formula.width();
+  stages_ = transposes_ && !spec_.bypasses_cache && step.outputs.size() == 1 && rows_ > 2 * line_rows &&
+            spec_.fixed_vectors < 0 && step.outputs[0].strides[swept] == 1 &&
+            step.outputs[0].strides[row_axis] * size_of(step.outputs[0].dtype) % cache_way == 0;
+  if (stages_ && machine().vector_bytes >= cache_line) spec_.unroll = 1;
   if (transposes_ || groups_rows) {
-    spec_.row_group = static_cast<int>(std::min<int64_t>(
-        rows_, transposes_ ? static_cast<int>(cache_line) / step.formula.width() : std::min(4, lanes)));
+    spec_.row_group =
+        static_cast<int>(std::min<int64_t>(rows_, transposes_ ? line_rows * (1 + stages_) : std::min(4, lanes)));
     Spec last = spec_;
     last.row_group = static_cast<int>(rows_ % spec_.row_group);
     // A lone row has no neighbours to be transposed with.
@@ -145,6 +153,8 @@ void LoopsRoutine::choose_tasks(const ops::Step& step, int threads) {
       spec_.along || spec_.fixed_vectors >= 0 ? 1 : std::max<int64_t>(columns_ / (spec_.unroll * spec_.lanes()), 1);
   if (transposes_ && spec_.bypasses_cache) {
     column_parts_ = blocks;  // Lines can be written anywhere, so a few inputs at a time are read from end to end.
+  } else if (stages_) {
+    column_parts_ = std::min(blocks, ceil_div(columns_ * size_of(step.outputs[0].dtype), staged_bytes));
   } else if (transposes_) {
     row_parts_ = ceil_div(rows_, transposed_tile * std::max<int64_t>(transposed_tile / columns_, 1));
     column_parts_ =
@@ -195,7 +205,10 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
       if (first_row == 0 && summed_operands >> i & 1)
         std::memset(reinterpret_cast<void*>(own[Spec::address]), 0, columns_ * own[Spec::lane_step]);
     }
-    arguments[Spec::rows] = count;
+    arguments[Spec::rows] = stages_ ? 1 : count;
+    if (stages_)
+      return run_staged(kernel, arguments, count, std::min<int64_t>(spec_.row_group, rows_ - first_row),
+                        columns.size());
     kernel(arguments);
   };
   for (int64_t position = outer.first; position < outer.end; ++position, next_index(index, outer_extents_)) {
@@ -203,6 +216,22 @@ void LoopsRoutine::run_task(int64_t task, const Pointer* operands, Pointer scrat
     call(*kernel_, rows.first, count);
     if (repeats) position += count - 1, index.back() += count - 1;
     if (last_rows_kernel_ && rows.end == rows_) call(*last_rows_kernel_, rows.first + groups * spec_.row_group, 1);
+  }
+}
+
+void LoopsRoutine::run_staged(const Kernel& kernel, int64_t* arguments, int64_t groups, int64_t rows,
+                              int64_t columns) const {
+  alignas(cache_line) std::byte stage[2 * vir::max_lanes * stage_pitch];
+  const size_t inputs = outer_steps_.size() - 1;
+  int64_t* output = arguments + spec_.argument(inputs, 0);
+  auto* target = reinterpret_cast<std::byte*>(std::exchange(output[Spec::address], reinterpret_cast<Pointer>(stage)));
+  const int64_t pitch = std::exchange(output[Spec::row_step], stage_pitch);
+  for (int64_t group = 0; group < groups; ++group) {
+    kernel(arguments);
+    for (int64_t row = 0; row < rows; ++row, target += pitch)
+      std::memcpy(target, stage + row * stage_pitch, columns * output[Spec::lane_step]);
+    for (size_t i = 0; i < inputs; ++i)
+      arguments[spec_.argument(i, Spec::address)] += arguments[spec_.argument(i, Spec::group_step)];
   }
 }
 

@@ -24,6 +24,7 @@ class LoopsRoutine final : public TaskRoutine {
 
   int choose_kernel(const ops::Step& step, const std::vector<ops::Access>& operands);
   void choose_tasks(const ops::Step& step, int threads);
+  void run_staged(const Kernel& kernel, int64_t* arguments, int64_t groups, int64_t rows, int64_t columns) const;
 
   LoopsKernelSpec spec_;
   KernelPointer kernel_, last_rows_kernel_;
@@ -32,7 +33,7 @@ class LoopsRoutine final : public TaskRoutine {
   Dims outer_extents_;
   int lanes_ = 1;
 
-  bool transposes_ = false, spreads_groups_ = false;
+  bool transposes_ = false, spreads_groups_ = false, stages_ = false;
   int64_t rows_ = 1, columns_ = 1;
   int64_t outer_count_ = 1, outer_parts_ = 1, row_parts_ = 1, column_parts_ = 1;
 };

@@ -94,6 +94,9 @@ class Generator {
           for (int id = 0; id < std::ssize(nodes_); ++id)
             if (!varies_by_lane_[id] && !varies_in_row_[id] && depths_[id] == 0)
               emit(id, pointers, {&one_element, 1}, row);
+        for (int id = 0; id < std::ssize(nodes_) && formula_.has(Op::load_at); ++id)
+          if (row[0][id] && is_integer(nodes_[id].type))
+            row_scalars_[id] = as_scalar(id, pointers, one_element, row[0]);
         for (int id = 0; id < std::ssize(nodes_); ++id)
           if (const expr::Node& node = nodes_[id]; node.op == Op::load_at && row[0][node.args[0]])
             row_offsets_[id] = offset_bytes(node, pointers, one_element, row[0]);
@@ -236,6 +239,7 @@ class Generator {
 
   /// An integer that is the same in all lanes. Sums of loads stay out of vectors, from which the way back is slow.
   Reg as_scalar(int id, const Pointers& pointers, const Slot& slot, const NodeValues& values) {
+    if (row_scalars_.contains(id)) return row_scalars_[id];
     const expr::Node& node = nodes_[id];
     if (node.op == Op::add && values[node.args[0]] && values[node.args[1]]) {
       const Reg first = as_scalar(node.args[0], pointers, slot, values);
@@ -259,14 +263,18 @@ class Generator {
       return load(b_, place);
     }
     const DType type = nodes_[node.args[0]].type;
-    const expr::Node& table = nodes_[node.args[0]];
-    if (node.arity() == 2 && formula_.width() == float_bytes && place.lane_stride == 0 && table.op == Op::load &&
-        spec_.operands[table.bits].lanes == Lanes::contiguous) {
-      const Reg first =
-          b_.scalar_op(Op::min, b_.first_lane(offsets), b_.offset(b_.first_lane(values[node.args[1]]), -lanes_));
-      const Reg run = b_.load(
-          place.dtype, {b_.scalar_op(Op::add, flattened(place.address), times(first, size_of(place.dtype)))}, lanes_);
-      return b_.permute(run, b_.op(Op::sub, s32, offsets, b_.splat(s32, first)));
+    if (node.arity() == 2 && formula_.width() == float_bytes && place.lane_stride == 0) {
+      const expr::Node& offset = nodes_[node.args[0]];
+      const int table = offset.op == Op::sub ? offset.args[0] : node.args[0];
+      const int shared = offset.op == Op::sub ? offset.args[1] : -1;
+      if (nodes_[table].op == Op::load && spec_.operands[nodes_[table].bits].lanes == Lanes::contiguous &&
+          (shared < 0 || !varies_by_lane_[shared])) {
+        const Reg first = b_.scalar_op(Op::min, as_scalar(table, pointers, slot, values),
+                                       b_.offset(as_scalar(node.args[1], pointers, slot, values), -lanes_));
+        const Reg start = shared < 0 ? first : b_.scalar_op(Op::sub, first, as_scalar(shared, pointers, slot, values));
+        const Address run{flattened(place.address), 0, start, static_cast<uint8_t>(size_of(place.dtype))};
+        return b_.permute(b_.load(place.dtype, run, lanes_), b_.op(Op::sub, s32, values[table], b_.splat(s32, first)));
+      }
     }
     if (place.lane_stride != 0) offsets = b_.op(Op::add, type, offsets, lane_offsets(node.bits, type));
     return b_.gather(place.dtype, place.address, offsets, place.lanes);
@@ -563,6 +571,7 @@ class Generator {
   int stashed_ = -1;
   size_t stashing_pass_ = 0;
   std::vector<KnownScalar> scalars_;
+  std::map<int, Reg> row_scalars_;  ///< The integers that are the same for a whole row.
   std::map<int, Reg> row_offsets_;  ///< For indexed loads whose offset is the same for a whole row, in bytes.
 };
 
