@@ -19,7 +19,7 @@ ACTIVATIONS = ("relu", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "mish", "
 BINARY = ("add", "mul")
 # Each operator's sizes besides x, and its flags. A size with "?" has a default.
 GRAMMAR = {
-    "conv": "k o? s? d? p? group? bias",
+    "conv": "k o? s? d? p? group? bias variable",
     "conv_transpose": "k o? s? p? bias",
     "matmul": "n bias variable transposed_x transposed_w",
     "attention": "keys? kv? mask causal",

@@ -24,11 +24,6 @@ using ops::Field;
 using ops::Source;
 using ops::Step;
 
-/// Up to this many rows, packing B on each run would cost more than it saves.
-constexpr int64_t few_rows = 40;
-/// Unpacked rows are summed in small blocks, and a chain of too many would drift.
-constexpr int64_t most_unpacked_depth = 16384;
-
 bool is_contiguous(const Source& source, int axis) { return source.shape[axis] == 1 || source.strides[axis] == 1; }
 
 /// Copies a source into another order of axes. What it broadcasts stays broadcast, but for the innermost axis.
@@ -71,87 +66,21 @@ void use_packed_weights(ops::Schedule& schedule, Step& step) {
   if (!is_window(step)) stage_rows(schedule, step, Arithmetic::for_packed(step));
 }
 
-/// Rewrites a product with one B for its whole batch as (B' A')', if all its rows can be seen as one axis.
-void swap_operands(Step& step) {
-  const int last = step.extents.size() - 1;
-  const Source &a = step.sources[0], &b = step.sources[1];
-  const int64_t columns = step.extents[last], rows = element_count(step.extents) / columns, depth = a.shape[last];
-  bool fits = true;
-  const auto turned = [&](Access access, const Dims& shape) {
-    const std::optional<Dims> strides = reshaped_strides(shape, access.strides, {rows, shape[last]});
-    fits &= strides.has_value();
-    if (strides) access.strides = permuted(*strides, {1, 0});
-    return access;
-  };
-  Step swapped = step;
-  swapped.extents = {columns, rows};
-  swapped.sources = {{{b.buffer, b.dtype, b.offset, {b.strides[last], b.strides[last - 1]}}, {columns, depth}},
-                     {turned(a, a.shape), {depth, rows}}};
-  for (auto* operands : {&swapped.inputs, &swapped.outputs})
-    for (Access& operand : *operands) operand = turned(operand, step.extents);
-  if (fits) step = std::move(swapped);
-}
-
-/// Whether a product has a few rows and one unpacked B whose depth is contiguous. As tiles, those would leave most
-/// lanes idle.
-bool suits_dot_products(const Step& step) {
-  if (!step.as<ops::Matmul>() || step.as<ops::Matmul>()->coding || !is_float(step.sum_type())) return false;
-  const int last = step.extents.size() - 1;
-  const Source &a = step.sources[0], &b = step.sources[1];
-  const int64_t rows = element_count(step.extents) / step.extents[last];
-  return !b.packed && rows <= std::max(machine().lanes() / 2, 4) && a.shape[last] >= 8 * int64_t{machine().lanes()} &&
-         a.strides[last] == 1 && b.strides[last - 1] == 1 && b.shape[last] > rows &&
-         distinct_bytes(b, subrange(b.shape, 0, last - 1)) == size_of(b.dtype);
-}
-
-/// One reduction reads each of B's columns once for all the rows, and a map applies the epilogue.
-void add_dot_products(ops::Schedule& schedule, Step step) {
-  const int last = step.extents.size() - 1;
-  const Source &a = step.sources[0], &b = step.sources[1];
-  const Access sums = schedule.temporary(step.sum_type(), step.extents, identity_order(last + 1));
-  Step dots{
-      ops::Loops{2}, {b.shape[last], a.shape[last]}, {}, {}, {{b.buffer, b.dtype, b.offset, {b.strides[last], 1}}}, {},
-      step.nodes};
-  const Dims rows = subrange(step.extents, 0, last);
-  Dims row = Dims::filled(last, 0);
-  do {
-    const int operand = operand_number(dots.inputs, {a.buffer, a.dtype, a.offset + offset_of(row, a.strides), {0, 1}});
-    dots.formula.results.push_back(
-        reduce(expr::Reducer::sum, dots.formula.load(operand, a.dtype) * dots.formula.load(0, b.dtype)).id);
-    dots.outputs.push_back({sums.buffer, sums.dtype, offset_of(row, sums.strides), {1, 0}});
-  } while (next_index(row, rows));
-  add_loops(schedule, std::move(dots));
-  step.nest = ops::Loops{};
-  step.sources.clear();
-  step.inputs[0] = sums;
-  add_loops(schedule, std::move(step));
-}
-
 void legalize_matmul(ops::Schedule& schedule, Step& step) {
-  const auto last = [&] { return step.extents.size() - 1; };
-  const auto spans_first_cache = [&](const Source& source, int axis) {
-    return source.shape[axis] * std::abs(source.strides[axis]) * size_of(source.dtype) > machine().l1_bytes;
-  };
-  int64_t rows = step.extents[last() - 1];  // That each B serves.
-  for (int axis = 0; axis < last() - 1; ++axis) rows *= step.sources[1].strides[axis] == 0 ? step.extents[axis] : 1;
-  // A large B whose depth is contiguous can be read where it lies, as the operand that is broadcast.
-  if (const Source& b = step.sources[1];
-      !b.packed && size_of(b.dtype) >= float_bytes && b.dtype == step.sources[0].dtype && rows <= few_rows &&
-      !is_contiguous(b, last()) && is_contiguous(b, last() - 1) && rows < b.shape[last()] &&
-      rows * b.shape[last()] == element_count(step.extents))
-    swap_operands(step);
-
-  const Source& b = step.sources[1];
-  // Dot products need packed weights, and repay the packing after fewer rows.
-  const int terms = Arithmetic::for_packed(step).word_terms();
-  if (b.packed || step.as<ops::Matmul>()->coding || !is_contiguous(b, last()) ||
-      (terms > 1 && rows * terms > few_rows) ||
-      ((rows > few_rows || b.shape[last() - 1] > most_unpacked_depth) && spans_first_cache(b, last() - 1)))
+  const int last = step.extents.size() - 1;
+  Source &a = step.sources[0], &b = step.sources[1];
+  // Dot products need a contiguous depth on both sides, and this copy is much the smaller one.
+  if (!b.packed && !is_contiguous(a, last) && b.strides[last - 1] == 1 &&
+      distinct_bytes(a, a.shape) * 8 < distinct_bytes(b, b.shape))
+    reorder(schedule, a, identity_order(last + 1));
+  if (b.packed || is_worth_packing(step))
     use_packed_weights(schedule, step);
   else
-    convert_source(schedule, step.sources[0], step.sum_type());
-  if (Source& a = step.sources[0]; !is_contiguous(a, last()) && spans_first_cache(a, last()))
-    reorder(schedule, a, identity_order(last() + 1));
+    convert_source(schedule, a, step.sum_type());
+  if (Source& rows = step.sources[0];
+      !is_contiguous(rows, last) &&
+      rows.shape[last] * std::abs(rows.strides[last]) * size_of(rows.dtype) > machine().l1_bytes)
+    reorder(schedule, rows, identity_order(last + 1));
 }
 
 void legalize_window(ops::Schedule& schedule, Step& step) {
@@ -202,9 +131,9 @@ void Legalizer::add(ops::Schedule& schedule, Step step) const {
 
 void Legalizer::add_legal_steps(ops::Schedule& schedule, Step step) const {
   if (step.as<ops::Loops>()) return add_loops(schedule, std::move(step));
-  if (suits_dot_products(step)) return add_dot_products(schedule, std::move(step));
   if (step.as<ops::ConvolutionWeights>()) return add_weight_sums(schedule, std::move(step));
   if (step.as<ops::AttentionGradient>()) return add_attention_gradient(schedule, std::move(step));
+
   if (step.as<ops::Attention>()) {
     for (Source& source : std::span(step.sources).first(3))
       if (!is_contiguous(source, step.extents.size() - 1))
@@ -213,7 +142,14 @@ void Legalizer::add_legal_steps(ops::Schedule& schedule, Step step) const {
   }
 
   if (step.as<ops::Matmul>()) legalize_matmul(schedule, step);
-  if (step.as<ops::Convolution>()) use_packed_weights(schedule, step);
+  if (step.as<ops::Convolution>()) {
+    if (!step.sources[1].packed && !is_window(step) && step.sources[0].dtype == f32) {
+      legalize_convolution(schedule, step);
+      if (!is_worth_packing(step) && (direct_arithmetic_ || choose_winograd_tile(step, false) == 0))
+        return schedule.add(std::move(step));
+    }
+    use_packed_weights(schedule, step);
+  }
   if (is_window(step)) {
     legalize_window(schedule, step);
   } else if (step.as<ops::Convolution>()) {

@@ -54,22 +54,23 @@ TEST(Tiles, InnerLoopsNeverSpill) {
                                                             .prefetched_lines = 1})
                                            ->hot_loop();
           SCOPED_TRACE(text("{} of {} with taps {}", tiling.name(), arithmetic.a, static_cast<int>(taps)));
-          EXPECT_EQ(loop.multiply_adds, TileKernelSpec::unroll * tiling.tile_rows * ceil_div(width, machine().lanes()));
+          const int64_t vectors = ceil_div(width, arithmetic.lanes());
+          EXPECT_EQ(loop.multiply_adds, TileKernelSpec::unroll * tiling.tile_rows * vectors);
           EXPECT_EQ(loop.spills, 0);
           EXPECT_EQ(loop.moves, 0);
-          // NEON's far offsets take instructions of their own, and so does a dot product that the CPU lacks.
-          if (machine().multiplies_by_lane || arithmetic.a == s16) continue;
-          // Besides: the loads (SSE shuffles each broadcast), a prefetch for each vector, three pointers and the
-          // branch.
-          const int64_t vectors = ceil_div(width, machine().lanes());
-          const int64_t loads =
-              TileKernelSpec::unroll * (vectors + tiling.tile_rows * (machine().isa == "sse41" ? 2 : 1));
-          EXPECT_LE(loop.instructions, loop.multiply_adds + loads + vectors + 4);
+          if (machine().multiplies_by_lane) continue;  // NEON's far offsets take instructions of their own.
+          // SSE shuffles each broadcast, and products of s16 are added by a second instruction.
+          const bool is_sse = machine().isa == "sse41", widens = arithmetic.widens_b();
+          const int64_t loads = TileKernelSpec::unroll * (vectors + tiling.tile_rows * (1 + is_sse));
+          // Besides: a prefetch for each vector, three pointers and the branch.
+          EXPECT_LE(loop.instructions, loop.multiply_adds * (1 + widens) + loads + vectors + 4);
         }
 }
 
+/// The kernel does not run, so the CPU needs only the vectors that go with matrix registers. inner_loops.py looks at
+/// it.
 TEST(Tiles, MatrixLoopsOnlyLoadAndMultiply) {
-  if (!machine().target || !machine().dots.matrices) GTEST_SKIP() << "this CPU has no matrix registers";
+  if (!machine().target || machine().vector_bytes < vir::max_vector_bytes) GTEST_SKIP() << "the vectors are too short";
   ProductLayout layout{.a_row_stride = 256, .epilogue = long_epilogue(s32), .arithmetic = {u8, s8}};
   layout.use_panels(256);
   const Kernel::HotLoop loop = tile_kernel(layout, {.rows = 32, .wide_columns = 32, .on_matrices = true})->hot_loop();

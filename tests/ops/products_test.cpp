@@ -36,6 +36,22 @@ TEST(Matmul, AFewRowsByTransposedWeights) {
   });
 }
 
+/// Rows from few to many, so that the weights are read in place, as dot products, transposed in registers or in strips.
+TEST(Matmul, RunTimeWeightsInEitherOrder) {
+  for_each_seed(30, [](Random& random) {
+    const DType type = random.one_in(3) ? random.float_type() : f32;
+    const int64_t rows = random.size(random.pick({12, 45, 150})), columns = random.size(random.pick({20, 150}));
+    const int64_t depth = random.size(random.pick({30, 300, 2500}));
+    const bool turns = !random.one_in(3);
+    const Arrays inputs = {random.array(type, {rows, depth}),
+                           random.array(type, turns ? Dims{columns, depth} : Dims{depth, columns}),
+                           random.array(type, {columns})};
+    check(random, inputs, [&](const auto& x) { return matmul(x[0], turns ? transpose(x[1]) : x[1]) + x[2]; },
+          {.ulps = 1, .of_terms = type == f32 || type == f64 ? sum_bound.of_terms : 1e-2},
+          {{Role::fixed, Role::fixed}, {}, {}, true});
+  });
+}
+
 TEST(Matmul, LargeShapes) {
   // Batch, rows, depth and columns.
   const Dims cases[] = {{1, 257, 515, 263}, {1, 1, 1100, 1301}, {1, 5, 2051, 517}, {1, 16, 769, 1025},
@@ -76,6 +92,23 @@ TEST(Conv, DepthwiseOverSeveralBandsOfLines) {
     for (const Dims& strides : {planar, Dims{planar[0], 1, shape[3] * shape[1], shape[1]}})
       check(random, inputs, [&](const auto& x) { return conv(x[0], x[1], x[2], window, shape[1]); }, sum_bound,
             {{Role::any, Role::weights}, {}, strides});
+  });
+}
+
+TEST(Conv, LargeRunTimeWeightsInEitherOrder) {
+  for_each_seed(16, [](Random& random) {
+    const int64_t groups = random.pick({1, 1, 2}), channels = random.between(40, 230), kernel = random.pick({1, 3, 3});
+    const int64_t outputs = groups * random.between(20, 110), pad = kernel / 2;
+    const bool is_last = random.one_in(2), direct = random.one_in(2);
+    const Arrays inputs = {
+        random.array(f32, {1, groups * channels, random.size(15), random.size(15)}),
+        random.array(f32, is_last ? Dims{outputs, kernel, kernel, channels} : Dims{outputs, channels, kernel, kernel}),
+        random.array(f32, {outputs})};
+    const auto function = [&](const auto& x) {
+      return conv(x[0], is_last ? transpose(x[1], {0, 3, 1, 2}) : x[1], x[2], {{}, {}, {pad, pad}, {pad, pad}}, groups);
+    };
+    check(random, inputs, function, direct ? sum_bound : winograd_bound,
+          {{Role::fixed, Role::fixed}, {.direct_arithmetic = direct}, {}, true});
   });
 }
 
@@ -224,6 +257,15 @@ TEST(Resize, ToSizesAndByScales) {
         random, {x}, [&](const auto& x) { return resize(x[0], shape, how); }, bound);
     check(random, {x, scales}, [&](const auto& x) { return rescale(x[0], x[1], how); }, bound,
           {{Role::any, Role::weights}});
+  });
+}
+
+TEST(Resize, NearestOfPlanarImages) {
+  for_each_seed(20, [](Random& random) {
+    const Array x = random.array(random.number_type(), {2, 3, random.size(9), random.between(16, 70)});
+    const Dims shape = {2, 3, random.size(20), x.shape[3] + random.between(1, 90)};
+    check(random, {x}, [&](const auto& x) { return resize(x[0], shape, {Resampling::Mode::nearest}); }, {},
+          {{Role::fixed}, {}, {}, true});
   });
 }
 

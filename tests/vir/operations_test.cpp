@@ -146,7 +146,8 @@ TEST(Operations, PairsOfBytesAndShortSums) {
     const Reg sums = b.variable(b.constant(s32, 0x00050005));
     const bool has_sums = interpret || machine().dots.short_sums;
     if (has_sums) b.short_dot(sums, b.load(s32, {b.argument(0)}, lanes), b.load(s32, {b.argument(1)}, lanes));
-    for (int64_t i = 0; const Reg result : {b.load_pairs(u8, {b.argument(0)}), b.load_pairs(s8, {b.argument(0)}), sums})
+    for (int64_t i = 0; const Reg result : {b.load_pairs(u8, {b.argument(0)}, machine().lanes()),
+                                            b.load_pairs(s8, {b.argument(0)}, machine().lanes()), sums})
       b.store(s32, {b.argument(2), max_vector_bytes * i++}, result, lanes);
     std::array<std::array<int16_t, 2 * max_lanes>, 3> results;
     Kernel(std::move(b).finish(), "pairs", interpret)(std::array{word(&x), word(&y), word(&results)}.data());

@@ -241,13 +241,13 @@ class NeonExpander final : public Expander {
     }
   }
 
-  void dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b) override {
-    if (a_type == s8 && b_type == u8) return dot(sum, b_type, b, a_type, a);
+  void dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b, int lanes) override {
+    if (a_type == s8 && b_type == u8) return dot(sum, b_type, b, a_type, a, lanes);
     if (a_type == bf16 && features_.bf16) return copy(sum, multiply_add({bfdot, bfdot_lane, bfdot_lane}, a, b, sum));
     if (a_type == s8 && features_.dot) return copy(sum, multiply_add({sdot, sdot_lane, sdot_lane}, a, b, sum));
     if (b_type == u8 && features_.dot) return copy(sum, multiply_add({udot, udot_lane, udot_lane}, a, b, sum));
     if (a_type != b_type && features_.i8mm) return copy(sum, multiply_add({usdot, usdot_lane, sudot_lane}, a, b, sum));
-    if (a_type != s16) return Expander::dot(sum, a_type, a, b_type, b);
+    if (a_type != s16) return Expander::dot(sum, a_type, a, b_type, b, lanes);
     const Reg x = split_pairs(a), y = split_pairs(b);
     copy(sum, native(smlal, x, y, sum, Form::accumulate));
     copy(sum, multiply_add({smlal2}, x, y, sum));
@@ -265,8 +265,8 @@ class NeonExpander final : public Expander {
     return origin(x).split;
   }
 
-  Reg load_pairs(DType storage, Address address) override {
-    return native(storage == s8 ? sxtl(1) : uxtl(1), load_packed(address, vector_bytes / 2));
+  Reg load_pairs(DType storage, Address address, int lanes) override {
+    return native(storage == s8 ? sxtl(1) : uxtl(1), load_packed(address, 2 * lanes));
   }
 
   Reg multiply_s64(Reg a, Reg b) {

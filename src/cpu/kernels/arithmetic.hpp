@@ -27,7 +27,10 @@ struct Arithmetic {
 
   DType sum_type() const { return chunk ? f32 : expr::compute_type(a); }
   int64_t word_bytes() const { return a == f64 ? 8 : 4; }
-  int lanes() const { return machine().lanes(static_cast<int>(word_bytes())); }
+  /// Where a vector of s16 would be taken apart for each product, tiles are made of the parts.
+  int lanes() const {
+    return machine().lanes(static_cast<int>(word_bytes())) / (a == s16 ? machine().dots.s16_parts : 1);
+  }
   int word_terms() const { return static_cast<int>(word_bytes()) / size_of(a); }
   int step_terms() const { return chunk ? chunk : word_terms(); }
   /// How many instructions multiply in one step, for one vector of one row.

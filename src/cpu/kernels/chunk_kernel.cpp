@@ -241,7 +241,7 @@ void widen_step(Builder& b, const Arithmetic& arithmetic, Reg from, Reg to) {
   const int64_t vector_bytes = machine().vector_bytes;
   if (!arithmetic.chunk) {
     b.store(arithmetic.sum_type(), {to}, load_b(b, arithmetic, {from}, lanes), lanes);
-    return b.advance(to, vector_bytes);
+    return b.advance(to, lanes * arithmetic.word_bytes());
   }
   Decoder decoder(b, arithmetic, {from});
   const Reg scales = decoder.load_scales(), word = b.variable(from);
@@ -258,7 +258,7 @@ void widen_step(Builder& b, const Arithmetic& arithmetic, Reg from, Reg to) {
 
 Reg load_b(Builder& builder, const Arithmetic& arithmetic, Address address, int lanes) {
   if (arithmetic.word_terms() == 1) return builder.load(arithmetic.b, address, lanes);
-  return arithmetic.widens_b() ? builder.load_pairs(arithmetic.b, address) : builder.load(s32, address, lanes);
+  return arithmetic.widens_b() ? builder.load_pairs(arithmetic.b, address, lanes) : builder.load(s32, address, lanes);
 }
 
 std::vector<Reg> sum_over_chunks(Builder& builder, const ProductLayout& layout, int rows, int vectors, Reg a, Reg b,

@@ -6,12 +6,12 @@
 #include "cpu/kernels/contraction_problem.hpp"
 #include "cpu/kernels/matrix_tile.hpp"
 #include "cpu/kernels/product.hpp"
-
 namespace kiln::cpu {
 namespace {
 
 using Taps = ProductLayout::Taps;
 using Operand = TileKernelSpec::Operand;
+using Reading = ContractionProblem::Reading;
 
 /// The epilogue with the sums of earlier blocks of the depth, a new first stream, added to the nest's result.
 Epilogue continuing(const Epilogue& epilogue, const Stream& earlier) {
@@ -46,11 +46,8 @@ class Contraction final : public TaskRoutine {
         lists_(problem_.layout.taps == Taps::lists),
         outer_count_(element_count(problem_.outer_extents)),
         widens_strips_(is_worth_widening(problem_)),
-        tiling_(MatrixTile::suits(problem_.layout, problem_.rows, problem_.depth)
-                    ? Tiling::for_matrices(problem_.rows, problem_.columns, arithmetic())
-                    : Tiling::choose(problem_.rows, problem_.columns, lists_,
-                                     ceil_div(threads, outer_count_ * problem_.groups),
-                                     widens_strips_ ? arithmetic().widened() : arithmetic())) {
+        copies_strips_(problem_.reading == Reading::strips),
+        tiling_(choose_tiling(threads)) {
     choose_depth_blocks();
     choose_tasks(threads);
     make_products();
@@ -58,7 +55,7 @@ class Contraction final : public TaskRoutine {
       list_at_ = reserve_scratch(most_rows() * problem_.layout.tap_count * int64_t{sizeof(Pointer)});
       zeros_at_ = reserve_scratch(pixel_bytes());
     }
-    if (widens_strips_)
+    if (widens_strips_ || copies_strips_)
       strip_at_ = reserve_scratch(block_depth_ * block_taps_ * arithmetic().step_products() * tiling_.tile_vectors *
                                   machine().vector_bytes);
     works_in_place = !step.may_bypass_cache;
@@ -113,11 +110,13 @@ class Contraction final : public TaskRoutine {
 
   std::string plan() const override {
     constexpr std::string_view orders[] = {"rows first", "columns first", "streaming"};
+    constexpr std::string_view readings[] = {"", "", ", transposed in registers", ", dot products", ", copied strips"};
     const std::string types =
         arithmetic().a == f32 && arithmetic().b == f32 ? "" : text(", {} by {}", arithmetic().a, arithmetic().b);
     return text("{}, blocks {}x{}x{}, {}{}{}{}", tiling_.name(), most_rows(), most_columns(),
                 block_depth_ * block_taps_ * arithmetic().step_terms(), orders[static_cast<int>(order_)],
-                lists_ ? ", listed taps" : "", types, widens_strips_ ? ", widened strips" : "");
+                lists_ ? ", listed taps" : "", types,
+                widens_strips_ ? ", widened strips" : readings[static_cast<int>(problem_.reading)]);
   }
 
  private:
@@ -130,25 +129,45 @@ class Contraction final : public TaskRoutine {
   }
   int64_t most_columns() const { return ceil_div(tiling_.column_tiles(), column_parts_) * tiling_.tile_columns(); }
 
+  Tiling choose_tiling(int threads) const {
+    if (MatrixTile::suits(problem_.layout, problem_.rows, problem_.depth))
+      return Tiling::for_matrices(problem_.rows, problem_.columns, arithmetic());
+    if (problem_.reading == Reading::turned || problem_.reading == Reading::dots)
+      return Tiling::for_transposed(problem_.rows, problem_.columns, problem_.layout);
+    return Tiling::choose(problem_.rows, problem_.columns, lists_, ceil_div(threads, outer_count_ * problem_.groups),
+                          widens_strips_ || copies_strips_ ? arithmetic().widened() : arithmetic());
+  }
+
   /// How far each block is from the last. One of the two is 0.
   int64_t taps_a_block() const { return block_taps_ < problem_.layout.tap_count ? block_taps_ : 0; }
   int64_t depth_a_block() const { return taps_a_block() ? 0 : block_depth_; }
 
-  /// The blocks fix the order of the sums, so they depend on the problem alone.
-  void choose_depth_blocks() {
-    // A large B that is not packed is read a few whole rows at a time, which the hardware can prefetch.
-    const bool is_wide =
-        !problem_.layout.b_padded &&
-        problem_.depth * std::abs(problem_.layout.b_bytes(problem_.layout.b_depth_stride)) > machine().l1_bytes;
+  /// In a block of the depth.
+  int64_t most_block_terms() const {
+    const Machine& cpu = machine();
+    // A large B that is read in place is read a few whole rows at a time, which the hardware can prefetch.
+    if (problem_.reading == Reading::in_place &&
+        problem_.depth * std::abs(problem_.layout.b_bytes(problem_.layout.b_depth_stride)) > cpu.l1_bytes)
+      return TileKernelSpec::most_fixed_depth;
+    // A tile's rows stay in the first cache while its columns, and those that it fetches, go by.
+    if (problem_.reading == Reading::dots)
+      return cpu.l1_bytes / (tiling_.row_tiles() > 1 ? 4 : 2) / tiling_.tile_rows / step_bytes();
+    // All the rows stay in the second, with the strip and the source of the next one.
+    if (copies_strips_)
+      return cpu.l2_bytes * 3 / 4 / (problem_.rows + 8 * int64_t{arithmetic().lanes()}) / step_bytes();
     // Codes are small, and are summed chunk by chunk anyway, but their widened strips are not.
     // A few rows take turns to fetch the next strip, which is best kept short.
-    const int64_t plain_share = problem_.rows > 8 && problem_.rows <= 24 ? 8 * machine().vector_bytes : 112;
-    const int64_t cached_bytes = machine().l2_bytes / (!arithmetic().chunk ? plain_share : widens_strips_ ? 256 : 16);
-    const int64_t most_terms =
-        is_wide ? TileKernelSpec::most_fixed_depth : std::max<int64_t>(cached_bytes / step_bytes(), 1);
+    const int64_t plain_share = problem_.rows > 8 && problem_.rows <= 24 ? 8 * cpu.vector_bytes : 112;
+    return cpu.l2_bytes / (!arithmetic().chunk ? plain_share : widens_strips_ ? 256 : 16) / step_bytes();
+  }
+
+  /// The blocks fix the order of the sums, so they depend on the problem alone.
+  void choose_depth_blocks() {
+    const int64_t most_terms = std::max<int64_t>(most_block_terms(), 1);
     const int64_t blocks = ceil_div(problem_.depth * problem_.layout.tap_count, most_terms);
     block_taps_ = problem_.layout.tap_count;
-    if (problem_.depth <= most_terms && block_taps_ > 1) {
+    if (problem_.depth <= most_terms && block_taps_ > 1 &&
+        problem_.layout.b_tap_stride >= problem_.layout.b_depth_stride) {
       // Whole taps keep each block's weights contiguous.
       block_depth_ = problem_.depth;
       block_taps_ = ceil_div(block_taps_, blocks);
@@ -169,18 +188,19 @@ class Contraction final : public TaskRoutine {
         (tiling_.cycles() * static_cast<double>(terms * (widens_strips_ ? arithmetic().step_products() : 1) + 4) +
          static_cast<double>(b_bytes) / 16) *
         static_cast<double>(matrices);
-    const int64_t wanted = wanted_tasks(cycles, threads);
+    int64_t wanted = wanted_tasks(cycles, threads);
     threaded = wanted > 1;
 
     repeats_ = problem_.layout.taps == Taps::none && problem_.groups == 1 && outer_count_ > 1 && depth_blocks_ == 1 &&
-               !widens_strips_ && (problem_.rows + problem_.columns) * terms * step_bytes() <= cpu.l1_bytes / 2;
+               !widens_strips_ && !copies_strips_ &&
+               (problem_.rows + problem_.columns) * terms * step_bytes() <= cpu.l1_bytes / 2;
     // One row of bytes leaves the loads so free that the hardware keeps ahead of them by itself.
     const bool fetches_b =
         tiling_.row_tiles() > 1 || (b_bytes > cpu.l3_bytes / 8 && (problem_.rows > 1 || arithmetic().word_terms() < 4));
-    order_ = repeats_ || widens_strips_ || arithmetic().chunk    ? Product::Order::columns_first
-             : b_bytes <= cpu.l1_bytes / 2 && depth_blocks_ == 1 ? Product::Order::rows_first
-             : problem_.layout.b_padded && fetches_b             ? Product::Order::streaming
-                                                                 : Product::Order::columns_first;
+    order_ = repeats_ || widens_strips_ || copies_strips_ || arithmetic().chunk   ? Product::Order::columns_first
+             : b_bytes <= cpu.l1_bytes / 2 && depth_blocks_ == 1                  ? Product::Order::rows_first
+             : (problem_.layout.b_padded || problem_.layout.as_dots) && fetches_b ? Product::Order::streaming
+                                                                                  : Product::Order::columns_first;
 
     // A block of A stays in the second cache while the strips of B go by.
     const int64_t row_bytes =
@@ -189,7 +209,7 @@ class Contraction final : public TaskRoutine {
         step_bytes();
     const int64_t most_block_rows =
         std::clamp<int64_t>(cpu.l2_bytes * 5 / 8 / row_bytes, 48, order_ == Product::Order::rows_first ? 1024 : 192);
-    row_parts_ = std::min(tiling_.row_tiles(), ceil_div(problem_.rows, most_block_rows));
+    row_parts_ = copies_strips_ ? 1 : std::min(tiling_.row_tiles(), ceil_div(problem_.rows, most_block_rows));
     const int64_t least_row_parts = row_parts_;
     if (depth_blocks_ > 1) column_parts_ = std::min(tiling_.column_tiles(), ceil_div(problem_.columns, 768));
 
@@ -200,7 +220,7 @@ class Contraction final : public TaskRoutine {
 
     // Threads split the larger operand, so that each reads only its share of it.
     outer_parts_ = std::min(outer_count_, wanted);
-    columns_outside_ = problem_.columns * problem_.layout.tap_count > problem_.rows * 4;
+    columns_outside_ = copies_strips_ || problem_.columns * problem_.layout.tap_count > problem_.rows * 4;
     const auto split = [&](int64_t& parts, int64_t most) {
       const int64_t others = outer_parts_ * group_parts_ * row_parts_ * column_parts_ / parts;
       if (others * parts < wanted)
@@ -211,6 +231,8 @@ class Contraction final : public TaskRoutine {
     split(group_parts_, problem_.groups);
     if (!columns_outside_) split(row_parts_, tiling_.row_tiles() / 4);
     split(column_parts_, tiling_.column_tiles());
+    // Each part of the rows copies all the strips, so there are no more than will keep the threads busy.
+    if (copies_strips_) wanted = std::min<int64_t>(wanted, threads);
     split(row_parts_, tiling_.row_tiles() / 2);
     if (group_parts_ * row_parts_ * column_parts_ > 1) outer_parts_ = outer_count_;
     const int64_t others = outer_parts_ * group_parts_ * column_parts_;
@@ -223,8 +245,8 @@ class Contraction final : public TaskRoutine {
   Product::Options options() const {
     const bool fetches_a = order_ == Product::Order::rows_first && problem_.layout.taps == Taps::none &&
                            problem_.layout.a_row_stride == problem_.depth;
-    Product::Options options{order_, repeats_, fetches_a ? problem_.rows * problem_.depth * step_bytes() : 0,
-                             widens_strips_};
+    Product::Options options{order_,         repeats_, fetches_a ? problem_.rows * problem_.depth * step_bytes() : 0,
+                             widens_strips_, {},       copies_strips_};
     // Tiles cross a matrix of many lines in an order that the hardware can't foresee.
     const int64_t bytes = (problem_.rows + problem_.columns) * problem_.depth * step_bytes() +
                           problem_.rows * problem_.columns * float_bytes;
@@ -254,7 +276,8 @@ class Contraction final : public TaskRoutine {
       layout.tap_count = std::min(block_taps_, layout.tap_count - index * taps_a_block());
       const int64_t depth = std::min(block_depth_, problem_.depth - index * depth_a_block());
       layout.epilogue = epilogue;
-      return Product(layout, tiling_, depth, {.order = order_, .widens_strips = widens_strips_});
+      return Product(layout, tiling_, depth,
+                     {.order = order_, .widens_strips = widens_strips_, .copies_strips = copies_strips_});
     };
 
     first_ = product(Epilogue::plain(sums, type), 0);
@@ -284,7 +307,7 @@ class Contraction final : public TaskRoutine {
   const ContractionProblem problem_;
   const bool lists_;
   const int64_t outer_count_;
-  const bool widens_strips_;
+  const bool widens_strips_, copies_strips_;
   const Tiling tiling_;
   const std::vector<OperandSteps> steps_ = operand_steps(problem_.layout);
   Product::Order order_ = Product::Order::columns_first;

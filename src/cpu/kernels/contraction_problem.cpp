@@ -1,13 +1,18 @@
 #include "cpu/kernels/contraction_problem.hpp"
 
 #include "cpu/kernels/packing.hpp"
-
 namespace kiln::cpu {
 namespace {
 
 using Problem = ContractionProblem;
 using Taps = ProductLayout::Taps;
 using Operand = TileKernelSpec::Operand;
+using Reading = Problem::Reading;
+
+/// Up to this many rows, any copy of a B whose columns are contiguous costs more than it saves.
+constexpr int64_t few_rows = 40;
+/// Its rows are then summed in small blocks, and a chain of too many would drift.
+constexpr int64_t most_in_place_depth = 16384;
 
 /// Makes rows of as many inner axes as continue one another in every operand. The others become an outer loop.
 void merge_rows(Problem& problem, const ops::Step& step) {
@@ -61,7 +66,7 @@ Problem matmul_problem(const ops::Step& step) {
   problem.depth = a.shape[last] / arithmetic.step_products();
   layout.a_depth_stride = arithmetic.chunk ? arithmetic.row_chunk_words() : a.strides[last];
   layout.b_depth_stride = b.strides[last - 1];
-  layout.b_vector_stride = arithmetic.lanes();
+  layout.b_column_stride = b.packed || b.shape[last] == 1 ? 1 : b.strides[last];
   if (b.packed) {
     layout.use_panels(problem.depth);
     layout.b_vector_stride = panel_bytes(step) / arithmetic.b_unit();
@@ -69,6 +74,13 @@ Problem matmul_problem(const ops::Step& step) {
   problem.strides = {in_bytes(a.strides, a.dtype), in_bytes(replaced(b.strides, 3U << (last - 1), 0), b.dtype)};
   merge_rows(problem, step);
   return problem;
+}
+
+/// Of a convolution's weights as [outputs, inputs, taps], if they can be seen so.
+std::optional<Dims> tap_strides(const ops::Source& weights) {
+  const Dims& shape = weights.shape;
+  return reshaped_strides(shape, weights.strides,
+                          {shape[0], shape[1], element_count(subrange(shape, 2, shape.size()))});
 }
 
 Problem convolution_problem(const ops::Step& step) {
@@ -100,19 +112,75 @@ Problem convolution_problem(const ops::Step& step) {
   }
   layout.tap_count = element_count(kernel);
   if (layout.taps == Taps::lists) layout.list_length = layout.tap_count;
-  layout.use_panels(problem.depth);
+  const ops::Source& weights = step.sources[1];
+  const int64_t columns = step.extents[1] / groups;
+  if (weights.packed) {
+    layout.use_panels(problem.depth);
+  } else {
+    const Dims strides = tap_strides(weights).value();
+    layout.b_column_stride = strides[0], layout.b_depth_stride = strides[1], layout.b_tap_stride = strides[2];
+  }
   problem.strides = {pixel_steps};
   problem.group_steps = {
       x.shape[1] / groups * x.strides[1] * word,
-      ceil_div(step.extents[1] / groups, layout.arithmetic.lanes()) * layout.b_bytes(layout.b_vector_stride)};
+      layout.b_bytes(weights.packed ? ceil_div(columns, layout.arithmetic.lanes()) * layout.b_vector_stride
+                                    : columns * layout.b_column_stride)};
   merge_rows(problem, step);
   return problem;
+}
+
+/// If a vector's product takes 1, transposing it takes about 7. In a DotTile it takes 9/8, and adding up lanes 3.
+Reading choose_reading(const Problem& problem) {
+  const ProductLayout& layout = problem.layout;
+  const int64_t lanes = layout.arithmetic.lanes(), rows = problem.rows, depth = problem.depth;
+  const bool is_plain = layout.taps == Taps::none, has_vectors = layout.b_column_stride == 1;
+  if (is_plain && layout.b_depth_stride == 1 && layout.a_depth_stride == 1 && is_float(layout.arithmetic.a) &&
+      rows * problem.columns * (ceil_div(depth, lanes) * 9 / 8 + 3) <
+          ceil_div(problem.columns, lanes) * depth * (rows + (has_vectors ? 0 : 7)))
+    return Reading::dots;
+  const bool is_small = depth * std::abs(layout.b_bytes(layout.b_depth_stride)) <= machine().l1_bytes;
+  if (is_plain && has_vectors && (is_small || (rows <= few_rows && depth <= most_in_place_depth)))
+    return Reading::in_place;
+  if (is_plain && layout.b_depth_stride == 1 && layout.arithmetic.a == f32 && rows <= few_rows &&
+      layout.b_bytes(depth * problem.columns) <= machine().l1_bytes / 2)
+    return Reading::turned;
+  return Reading::strips;
 }
 
 }  // namespace
 
 Problem contraction_problem(const ops::Step& step) {
-  return step.as<ops::Matmul>() ? matmul_problem(step) : convolution_problem(step);
+  Problem problem = step.as<ops::Matmul>() ? matmul_problem(step) : convolution_problem(step);
+  if (step.sources[1].packed) return problem;
+  problem.reading = choose_reading(problem);
+  problem.layout.as_dots = problem.reading == Reading::dots;
+  problem.layout.b_vector_stride = problem.layout.arithmetic.lanes() * problem.layout.b_column_stride;
+  return problem;
+}
+
+bool is_worth_packing(ops::Step step) {
+  const ops::Source& b = step.sources[1];
+  if (const auto* matmul = step.as<ops::Matmul>(); matmul && matmul->coding) return true;
+  if (const auto* conv = step.as<ops::Convolution>();
+      conv && (!tap_strides(b) || (!lists_taps(step) && element_count(conv->geometry.kernel) > 1)))
+    return true;
+  const int terms = Arithmetic::for_packed(step).word_terms();
+  step.sources[0].dtype = step.sum_type();
+  const Problem problem = contraction_problem(step);
+  int64_t served = problem.rows;  // By each B.
+  for (int axis = 0; axis < problem.outer_extents.size(); ++axis)
+    if (problem.outer_steps[Operand::b][axis] == 0) served *= problem.outer_extents[axis];
+
+  // Products of several terms at once need packed weights, and repay the packing after fewer rows.
+  if (terms > 1 && served * (problem.reading == Reading::dots ? 1 : terms) > few_rows) return true;
+  // Strips are copied again for each block of rows, and small ones would hardly pay for the calls.
+  constexpr int64_t most_strip_rows = 400;
+  const int64_t terms_a_column = problem.depth * problem.layout.tap_count;
+  if (problem.reading == Reading::strips)
+    return !is_float(b.dtype) || served > std::min(problem.rows, most_strip_rows) ||
+           problem.layout.b_bytes(terms_a_column * problem.columns) <= machine().l1_bytes / 2;
+  return served > std::max(problem.rows, few_rows) &&
+         problem.layout.b_bytes(terms_a_column * problem.columns) > machine().l1_bytes;
 }
 
 bool needs_padding(const ops::Geometry& geometry, const Dims& source, const Dims& extents) {

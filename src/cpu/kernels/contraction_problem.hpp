@@ -23,9 +23,22 @@ struct ContractionProblem {
   int64_t rows = 1, columns = 1;
   Dims outer_extents;
   std::vector<Dims> outer_steps;
+
+  /// How the tiles get at B. All but the first are for one that is not packed.
+  enum class Reading : uint8_t {
+    panels,
+    in_place,  ///< Its columns are contiguous.
+    turned,    ///< Its depth is, and it is transposed in registers.
+    dots,      ///< The same, but as DotTiles.
+    strips,    ///< Each task copies a strip at a time.
+  };
+  Reading reading = Reading::panels;
 };
 
 ContractionProblem contraction_problem(const ops::Step& step);
+
+/// Whether a step's B, which is not packed, should be on each run. If not, A must be in the type of the sums.
+bool is_worth_packing(ops::Step step);
 
 /// Whether a convolution's rows find their taps through lists of addresses. That needs contiguous channels, and it
 /// takes padding in its stride. Otherwise the source may lie anyhow, but must have been padded.

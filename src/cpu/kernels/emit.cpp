@@ -45,6 +45,20 @@ Reg keep_lanes(Builder& builder, DType type, Reg value, int first, int end, Reg 
   return builder.op(Op::select, type, builder.constant_lanes(s32, kept), value, otherwise);
 }
 
+Reg fold_lanes(Builder& builder, DType type, Reg x, Reg y, int distance) {
+  std::vector<uint64_t> is_set;
+  std::vector<int> partners;
+  for (int lane = 0; lane < machine().lanes(size_of(type)); ++lane) {
+    is_set.push_back(lane & distance ? 0xffffffff : 0);
+    partners.push_back(lane ^ distance);
+  }
+  const auto choose = [&](Reg set, Reg clear) {
+    return set == clear ? set : builder.op(Op::select, type, builder.constant_lanes(s32, is_set), set, clear);
+  };
+  const Reg own = choose(y, x);
+  return builder.op(Op::add, type, own, builder.shuffle(choose(x, y), partners));
+}
+
 void emit_node(Builder& builder, const expr::Formula& formula, int id, std::span<NodeValues> slots, const Leaf& leaf) {
   if (slots[0][id]) return;
   const expr::Node& node = formula.nodes[id];

@@ -31,6 +31,10 @@ void store(Builder& builder, const Place& place, Reg value, bool past_caches = f
 /// `value` on the lanes from `first` up to `end`, and `otherwise` on the rest.
 Reg keep_lanes(Builder& builder, DType type, Reg value, int first, int end, Reg otherwise);
 
+/// Adds lanes that are `distance` apart. Those of x end up where that bit of the lane's number is clear, and y's where
+/// it is set.
+Reg fold_lanes(Builder& builder, DType type, Reg x, Reg y, int distance);
+
 /// For one vector of elements, the register of each node that has been computed.
 using NodeValues = std::vector<Reg>;
 /// Gives the value of a node that has an operand, or of a reduction. Its argument has been computed.

@@ -34,22 +34,6 @@ void prefetch_ahead(Builder& b, const Spec& spec, Reg row) {
   for (int64_t offset = 0; offset < bytes; offset += cache_line) b.prefetch({row, offset, distance}, 1);
 }
 
-/// Adds lanes that are `distance` apart. Those of x end up where that bit of the lane's number is clear, and y's where
-/// it is set.
-Reg fold_lanes(Builder& b, Reg x, Reg y, int distance) {
-  std::vector<uint64_t> is_set;
-  std::vector<int> partners;
-  for (int lane = 0; lane < machine().lanes(); ++lane) {
-    is_set.push_back(lane & distance ? 0xffffffff : 0);
-    partners.push_back(lane ^ distance);
-  }
-  const auto choose = [&](Reg set, Reg clear) {
-    return set == clear ? set : b.op(Op::select, f32, b.constant_lanes(s32, is_set), set, clear);
-  };
-  const Reg own = choose(y, x);
-  return b.op(Op::add, f32, own, b.shuffle(choose(x, y), partners));
-}
-
 /// For some queries and a group of keys, the sums of products in each lane.
 std::vector<Reg> lane_sums(Builder& b, const Spec& spec, const Stream& stream, Range queries, std::vector<Reg> keys) {
   constexpr int64_t most_unrolled = 8;
@@ -107,10 +91,10 @@ void generate_scores(Builder& b, const Spec& spec, const Stream& stream) {
         Reg* own = &sums[(query - queries.first) * group];
         for (int key = 0; key < std::ssize(scales); ++key)
           own[key] = b.op(Op::mul, f32, own[key], b.broadcast(f32, {scales[key]}));
-        const Reg low = fold_lanes(b, own[0], own[1], 1);
-        Reg dots = fold_lanes(b, low, fold_lanes(b, own[2], own[3], 1), 2);
+        const Reg low = fold_lanes(b, f32, own[0], own[1], 1);
+        Reg dots = fold_lanes(b, f32, low, fold_lanes(b, f32, own[2], own[3], 1), 2);
         for (int distance = group; distance < machine().lanes(); distance *= 2)
-          dots = fold_lanes(b, dots, dots, distance);
+          dots = fold_lanes(b, f32, dots, dots, distance);
         b.store(f32, {scores, query * spec.score_pitch * float_bytes}, dots, group);
       }
     }

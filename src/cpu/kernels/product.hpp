@@ -1,7 +1,7 @@
 // A matrix product on one thread, cut into register tiles. Every nest that multiplies matrices is built on it.
 #pragma once
 
-#include "cpu/kernels/routine.hpp"
+#include "cpu/kernels/loops.hpp"
 #include "cpu/kernels/tile_kernel.hpp"
 
 namespace kiln::cpu {
@@ -19,6 +19,8 @@ struct Tiling {
                        const Arithmetic& arithmetic = {});
   /// For a product that MatrixTile suits.
   static Tiling for_matrices(int64_t rows, int64_t columns, const Arithmetic& arithmetic);
+  /// For a layout whose B has a contiguous depth.
+  static Tiling for_transposed(int64_t rows, int64_t columns, const ProductLayout& layout);
   /// For each step of the depth.
   double cycles() const;
 
@@ -51,6 +53,7 @@ class Product {
     int64_t prefetch_bytes = 0;       ///< If not streaming: how much of some other memory to fetch over all the tiles.
     bool widens_strips = false;  ///< Whether each strip of packed B is first widened into scratch, for all the rows.
     std::vector<int64_t> repeat_bytes;  ///< If later repeats are to be fetched: how far apart each operand's are.
+    bool copies_strips = false;  ///< Whether each strip of a B that lies anyhow is first copied there, in the same way.
   };
 
   Product() = default;
@@ -58,12 +61,12 @@ class Product {
 
   struct Block {
     Range row_tiles, column_tiles;
-    /// If streaming, the strip of B that is wanted after this block's last; by default, the one beside it.
-    /// Otherwise, where the other memory starts.
+    /// If streaming or copying strips, the strip of B that is wanted after this block's last; by default, the one
+    /// beside it. Otherwise, where the other memory starts.
     Pointer prefetch = 0;
     int64_t repeats = 1;  ///< How many such products there are, each `repeat_steps` after the last.
     const Addresses* repeat_steps = nullptr;
-    Pointer scratch = 0;  ///< For a widened strip.
+    Pointer scratch = 0;  ///< For a widened or copied strip.
   };
   /// The addresses are those of the block's first row and column.
   void run(const Addresses& addresses, const Block& block) const;
@@ -72,11 +75,21 @@ class Product {
   }
 
  private:
-  void run_tiles(const Addresses& addresses, const Block& block) const;
+  /// The first rows of tiles take turns to fetch the next strip that is to be copied. All is in bytes.
+  struct Turns {
+    int64_t count = 0, distance = 0, line_pitch = cache_line;
+  };
+
+  void plan_copies(const ProductLayout& stored, ProductLayout& copied);
+  void run_copied_strip(Addresses at, const Block& block, Pointer next) const;
+  void run_tiles(const Addresses& addresses, const Block& block, bool fetches = true) const;
 
   KernelPointer kernel_, widening_;
-  std::vector<OperandSteps> steps_;  ///< If strips are widened, like the next three.
-  int64_t depth_ = 0, vectors_ = 0, tile_vectors_ = 0;
+  std::shared_ptr<const LoopsRoutine> wide_copy_, narrow_copy_;
+  std::vector<OperandSteps> steps_;  ///< If strips are widened or copied, like the next three.
+  Tiling tiling_;
+  int64_t depth_ = 0;
+  Turns turns_;
   size_t operands_ = 0;
   bool streaming_ = false;
   int64_t depth_blocks_ = 0, row_tiles_ = 0, tall_tiles_ = 0, column_tiles_ = 0, wide_tiles_ = 0, strip_step_ = 0;

@@ -1,8 +1,8 @@
 #include "cpu/kernels/tile_kernel.hpp"
 
 #include "base/errors.hpp"
-#include "base/memory.hpp"
 #include "cpu/kernels/chunk_kernel.hpp"
+#include "cpu/kernels/dot_tile.hpp"
 #include "cpu/kernels/matrix_tile.hpp"
 
 namespace kiln::cpu {
@@ -110,11 +110,13 @@ class Generator {
       return matrices_->finish(streams);
     }
     sums_.clear();
-    for (int i = 0; i < rows_ * vectors_ && !arithmetic_.chunk; ++i)
+    for (int i = 0; i < rows_ * vectors_ && !arithmetic_.chunk && !layout_.as_dots; ++i)
       sums_.push_back(b_.variable(b_.constant(arithmetic_.sum_type(), 0)));
 
     if (arithmetic_.chunk) {
       sums_ = sum_over_chunks(b_, layout_, rows_, vectors_, at[Spec::a], at[Spec::b], b_.argument(Spec::depth_blocks));
+    } else if (layout_.as_dots) {
+      sums_ = DotTile(b_, layout_, spec_, rows_).sum(columns_, at[Spec::a], at[Spec::b], prefetch_);
     } else {
       over_taps(at, [&](Reg a, Reg list, Reg b) {
         std::vector<Reg> rows;
@@ -162,12 +164,12 @@ class Generator {
       std::vector<Address> lines;
       for (int64_t line = 0; line < spec_.prefetched_lines; ++line)
         for (int vector = 0; vector < (spec_.prefetches_strip ? vectors_ : 1); ++vector)
-          lines.push_back({prefetch_, vector * steps_[Spec::b].vector + line * cache_line});
+          lines.push_back({prefetch_, vector * steps_[Spec::b].vector + line * spec_.prefetch_pitch});
       for (size_t i = 0; i < later_.size(); ++i)
         for (int64_t bytes = 0; bytes < spec_.repeat_prefetches[i]; bytes += cache_line)
           lines.push_back({later_[i], bytes});
       for (int k = 0; k < Spec::unroll; ++k) {
-        multiply_add(a, rows, b, first + k);
+        multiply_add(a, rows, b, first + k, Spec::unroll - k);
         for (size_t i = k; i < lines.size(); i += Spec::unroll) b_.prefetch(lines[i], 2);
       }
       for (size_t i = 0; i < later_.size(); ++i)
@@ -185,28 +187,51 @@ class Generator {
     } else {
       for (; done + Spec::unroll <= spec_.depth; done += Spec::unroll) block(done);
     }
-    for (int k = 0; k < spec_.depth % Spec::unroll; ++k) multiply_add(a, rows, b, done + k);
+    const auto rest = static_cast<int>(spec_.depth % Spec::unroll);
+    for (int k = 0; k < rest; ++k) multiply_add(a, rows, b, done + k, rest - k);
   }
 
-  /// One step of the depth.
-  void multiply_add(Reg a, const std::vector<Reg>& rows, Reg b, int k) {
+  /// Step k of the depth. Its block has `left` steps from here on.
+  void multiply_add(Reg a, const std::vector<Reg>& rows, Reg b, int k, int left) {
     const auto load_a = [&](int row) {
       const int64_t offset = k * layout_.a_bytes(layout_.a_depth_stride);
       return b_.broadcast(arithmetic_.word_terms() > 1 ? s32 : arithmetic_.a,
                           rows.empty() ? Address{a, offset + row * layout_.a_bytes(layout_.a_row_stride)}
                                        : Address{rows[row], offset, a});
     };
+    // Vectors past the last are those of the next step.
     const auto load_b = [&](int vector) {
-      return cpu::load_b(b_, arithmetic_,
-                         {b, layout_.b_bytes(k * layout_.b_depth_stride + vector * layout_.b_vector_stride)},
-                         layout_.b_padded ? lanes_ : lanes_of(vector));
+      const int64_t offset =
+          (k + vector / vectors_) * layout_.b_depth_stride + vector % vectors_ * layout_.b_vector_stride;
+      return cpu::load_b(b_, arithmetic_, {b, layout_.b_bytes(offset)},
+                         layout_.b_padded ? lanes_ : lanes_of(vector % vectors_));
     };
-    for_each_product(rows_, vectors_, load_a, load_b, [&](int cell, Reg x, Reg y) {
+    const auto multiply = [&](int cell, Reg x, Reg y) {
       if (arithmetic_.word_terms() == 1)
         b_.update(sums_[cell], Op::fma, y, x, sums_[cell]);
       else
-        b_.dot(sums_[cell], arithmetic_.a, x, arithmetic_.widens_b() ? s16 : arithmetic_.b, y);
-    });
+        b_.dot(sums_[cell], arithmetic_.a, x, arithmetic_.widens_b() ? s16 : arithmetic_.b, y, lanes_);
+    };
+    if (layout_.b_column_stride != 1) {
+      if (k % Spec::unroll == 0) turned_ = load_turned(b, k, left);
+      const auto turned = [&](int) { return turned_[k % Spec::unroll]; };
+      return for_each_product(rows_, 1, load_a, turned, multiply);
+    }
+    if (!loads_b_ahead(arithmetic_)) return for_each_product(rows_, vectors_, load_a, load_b, multiply);
+
+    if (k % Spec::unroll == 0) next_b_ = load_b(0);
+    std::vector<Reg> factors(rows_);
+    for (int row = 0; row < rows_; ++row) factors[row] = load_a(row);
+    for (int vector = 0; vector < vectors_; ++vector) {
+      const Reg y = std::exchange(next_b_, vector + 1 < vectors_ * left ? load_b(vector + 1) : Reg{});
+      for (int row = 0; row < rows_; ++row) multiply(row * vectors_ + vector, factors[row], y);
+    }
+  }
+
+  std::vector<Reg> load_turned(Reg b, int first_step, int steps) {
+    std::vector<Address> columns(columns_);
+    for (int i = 0; i < columns_; ++i) columns[i] = {b, layout_.b_bytes(i * layout_.b_column_stride + first_step)};
+    return b_.load_transposed(arithmetic_.b, columns, steps);
   }
 
   Builder& b_;
@@ -216,8 +241,8 @@ class Generator {
   const int lanes_;
   const std::vector<OperandSteps> steps_;
   int rows_ = 0, columns_ = 0, vectors_ = 0;  ///< Of the tile at hand.
-  std::vector<Reg> sums_;
-  Reg prefetch_;
+  std::vector<Reg> sums_, turned_;
+  Reg prefetch_, next_b_;
   Pointers later_;  ///< What is being fetched of later repeats.
   std::optional<MatrixTile> matrices_;
 };
@@ -241,7 +266,7 @@ KernelPointer tile_kernel(const ProductLayout& layout, const Spec& spec) {
       << layout.epilogue << layout.arithmetic << spec.rows << spec.has_short << spec.wide_columns << spec.narrow_columns
       << (spec.depth > Spec::most_fixed_depth ? ~(spec.depth % Spec::unroll) : spec.depth) << spec.rows_first
       << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams << spec.prefetches_nearby
-      << spec.on_matrices;
+      << spec.on_matrices << spec.prefetch_pitch << layout.b_column_stride << layout.as_dots;
   for (int64_t bytes : spec.repeat_prefetches) key << bytes;
   return cached_kernel(text("tile_{}x{}", spec.rows, std::max(spec.wide_columns, spec.narrow_columns)), key,
                        [&](Builder& builder) { Generator(builder, layout, spec).run(); });

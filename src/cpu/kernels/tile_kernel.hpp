@@ -1,6 +1,7 @@
 // The kernel of every contraction: a tile of results held in registers, with rows of A broadcast against vectors of B.
 #pragma once
 
+#include "base/memory.hpp"
 #include "cpu/kernels/arithmetic.hpp"
 #include "cpu/kernels/emit.hpp"
 
@@ -23,6 +24,10 @@ struct ProductLayout {
   bool b_padded = false;    ///< Whether B's last vector may be read whole.
   Epilogue epilogue;
   Arithmetic arithmetic = {};
+  /// Where B's depth is contiguous instead of its columns, tiles are one vector wide. They transpose B in registers,
+  /// or else they are DotTiles.
+  int64_t b_column_stride = 1;
+  bool as_dots = false;
 
   /// Gives B the strides of packed panels.
   void use_panels(int64_t depth) {
@@ -53,7 +58,9 @@ struct TileKernelSpec {
   bool prefetches_nearby = false;
   /// For each operand, the bytes of later repeats that each block of the depth fetches.
   std::vector<int64_t> repeat_prefetches;
-  bool on_matrices = false;  ///< Whether tiles are MatrixTiles. Then `depth` is only what whole blocks leave over.
+  bool on_matrices =
+      false;  ///< Whether tiles are MatrixTiles. With those or DotTiles, `depth` is what whole blocks leave over.
+  int64_t prefetch_pitch = cache_line;  ///< Between the lines that a block fetches of other memory.
 
   /// Each operand has an address and a step from one repeat to the next.
   enum Argument {
@@ -71,6 +78,12 @@ struct TileKernelSpec {
   static int address(size_t operand) { return first_address + 2 * static_cast<int>(operand); }
   static int repeat_step(size_t operand) { return address(operand) + 1; }
 };
+
+/// Where products take a factor from any lane, A waits in registers, and each vector of B is loaded during the products
+/// of the one before. Cores that run in order would otherwise wait for it.
+inline bool loads_b_ahead(const Arithmetic& arithmetic) {
+  return machine().multiplies_by_lane && arithmetic.a != s16 && arithmetic.a != s32;
+}
 
 KernelPointer tile_kernel(const ProductLayout& layout, const TileKernelSpec& spec);
 

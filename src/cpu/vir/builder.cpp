@@ -81,8 +81,9 @@ Reg Builder::broadcast(DType storage, Address address) {
   return define_vector({.code = Code::broadcast, .type = storage, .address = address});
 }
 
-Reg Builder::load_pairs(DType storage, Address address) {
-  return define_vector({.code = Code::load_pairs, .type = storage, .address = address});
+Reg Builder::load_pairs(DType storage, Address address, int lanes) {
+  return define_vector(
+      {.code = Code::load_pairs, .type = storage, .lanes = checked_lanes(s32, lanes), .address = address});
 }
 
 void Builder::store(DType storage, Address address, Reg value, int lanes) {
@@ -187,12 +188,17 @@ void Builder::update(Reg variable, Op op, Reg a, Reg b, Reg c) {
     append({.code = Code::scalar_op, .op = op, .result = variable, .args = {a, b}});
 }
 
-void Builder::dot(Reg variable, DType a_type, Reg a, DType b_type, Reg b) {
+void Builder::dot(Reg variable, DType a_type, Reg a, DType b_type, Reg b, int lanes) {
   require(function_[variable].kind == Value::variable, "a kernel updates a register that is no variable");
   const auto is_byte = [](DType type) { return type == s8 || type == u8; };
   require((is_byte(a_type) && is_byte(b_type)) || (a_type == b_type && (a_type == s16 || a_type == bf16)),
           "a kernel asks for a dot product of {} and {}; expected bytes, s16 or bf16", a_type, b_type);
-  append({.code = Code::dot, .type = b_type, .source = a_type, .result = variable, .args = {a, b, variable}});
+  append({.code = Code::dot,
+          .type = b_type,
+          .source = a_type,
+          .lanes = static_cast<uint8_t>(lanes),
+          .result = variable,
+          .args = {a, b, variable}});
 }
 
 void Builder::short_dot(Reg variable, Reg a, Reg b) {

@@ -47,7 +47,7 @@ class Builder {
   Reg load(DType storage, Address address, int lanes);
   Reg broadcast(DType storage, Address address);
   /// Two s8 or u8 for each lane of an s32 vector, as the s16 pairs that `dot` takes.
-  Reg load_pairs(DType storage, Address address);
+  Reg load_pairs(DType storage, Address address, int lanes);
   void store(DType storage, Address address, Reg value, int lanes);
   /// A whole, aligned f32 vector, written past the caches. The kernel fences before it returns.
   void store_streaming(Address address, Reg value);
@@ -79,8 +79,8 @@ class Builder {
   void update(Reg variable, expr::Op op, Reg a, Reg b, Reg c = {});
   /// Each 32-bit lane of a and b holds several elements, as memory does: four of s8 or u8, or two of s16 or bf16. This
   /// adds their products to that lane of an s32 variable, exactly, or for bf16 to an f32 one. A target's own bf16
-  /// instruction may round differently and flush denormals.
-  void dot(Reg variable, DType a_type, Reg a, DType b_type, Reg b);
+  /// instruction may round differently and flush denormals. Given a number of lanes, the rest become unspecified.
+  void dot(Reg variable, DType a_type, Reg a, DType b_type, Reg b, int lanes = max_lanes);
   /// Only where Dots::short_sums. Each 16 bits of the variable take the products of two u8 of a and two s8 of b. The
   /// caller makes sure that no sum leaves the range of s16.
   void short_dot(Reg variable, Reg a, Reg b);

@@ -87,9 +87,9 @@ Reg Expander::expand(const Instruction& instruction) {
       rows_[instruction.immediate] = address;
       column_count_ = lanes;
       break;
-    case Code::dot: dot(instruction.result, instruction.source, a, type, b); break;
+    case Code::dot: dot(instruction.result, instruction.source, a, type, b, lanes); break;
     case Code::short_dot: short_dot(instruction.result, a, b); break;
-    case Code::load_pairs: return load_pairs(type, address);
+    case Code::load_pairs: return load_pairs(type, address, lanes);
     case Code::store: store_packed(address, narrow(type, a, lanes), lanes * size); break;
     case Code::store_strided: {
       const Addresses addresses = strided(address, b, lanes);
@@ -219,7 +219,7 @@ void Expander::load_transposed(DType storage, std::span<const Address> rows, std
   }
 }
 
-void Expander::dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b) {
+void Expander::dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b, int) {
   const int bits = 8 * size_of(a_type);
   for (int low = 0; low < 32; low += bits) {
     const auto element = [&](DType type, Reg x) {
@@ -234,8 +234,8 @@ void Expander::dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b) {
 
 void Expander::short_dot(Reg, Reg, Reg) { unsupported("this CPU has no dot product with sums of 16 bits"); }
 
-Reg Expander::load_pairs(DType storage, Address address) {
-  const Reg x = load(storage == s8 ? s16 : u16, address, function_.lanes(s32));
+Reg Expander::load_pairs(DType storage, Address address, int lanes) {
+  const Reg x = load(storage == s8 ? s16 : u16, address, lanes);
   const Reg low = op(Op::bit_and, s32, round_to(storage, x), constant(s32, 0xffff));
   return op(Op::bit_or, s32, low, op(Op::bit_and, s32, shift(Op::shift_left, s32, x, 8), constant(s32, 0xffff0000)));
 }

@@ -47,9 +47,9 @@ class Expander {
   virtual void load_transposed(DType storage, std::span<const Address> rows, std::span<Reg> columns);
 
   /// Adds to the variable itself. This version takes the elements apart.
-  virtual void dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b);
+  virtual void dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b, int lanes);
   virtual void short_dot(Reg sum, Reg a, Reg b);
-  virtual Reg load_pairs(DType storage, Address address);
+  virtual Reg load_pairs(DType storage, Address address, int lanes);
 
   // For the primitives to build on.
 

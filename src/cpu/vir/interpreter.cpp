@@ -174,7 +174,7 @@ class Interpreter {
         return result;
       }
       case Code::load_pairs:
-        for (int at = 0; at < function_.vector_bytes; at += 2) expr::store_element(s16, &result[at], load(at / 2));
+        for (int at = 0; at < 4 * instruction.lanes; at += 2) expr::store_element(s16, &result[at], load(at / 2));
         return result;
       case Code::op: {
         const DType source = instruction.source, others = instruction.op == expr::Op::select ? type : source;

@@ -32,6 +32,7 @@ struct Dots {
   bool short_sums = false;  ///< Whether there is Builder::short_dot. It takes two instructions.
   bool matrices = false;    ///< Whether there are matrix registers.
   int spare_for_s16 = 0;    ///< How many more registers that pair needs if it takes several.
+  int s16_parts = 1;        ///< In how many parts it goes through a vector.
 };
 
 struct Target {

@@ -207,8 +207,8 @@ Reg Expander::convert(DType from, DType to, Reg x) {
   }
 }
 
-void Expander::dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b) {
-  if (a_type == s8 && b_type == u8) return dot(sum, b_type, b, a_type, a);
+void Expander::dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b, int lanes) {
+  if (a_type == s8 && b_type == u8) return dot(sum, b_type, b, a_type, a, lanes);
   const bool is_mixed = a_type != b_type;
   if (a_type == bf16 ? features_.bf16 : features_.vnni && (is_mixed || a_type == s16)) {
     ternary(is_mixed ? vpdpbusd : a_type == s16 ? vpdpwssd : vdpbf16ps, a, b, sum, is_mixed ? second : either);
@@ -216,7 +216,11 @@ void Expander::dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b) {
     latest().broadcast = level_ == avx512 ? 4 : 0;
     latest().result = sum;
   } else if (a_type == bf16) {
-    vir::Expander::dot(sum, a_type, a, b_type, b);
+    vir::Expander::dot(sum, a_type, a, b_type, b, lanes);
+  } else if (a_type == s16 && level_ == avx && lanes * 4 <= part) {
+    const Reg products = on_first_part(native(pmaddwd, a, b, either, part));
+    latest().op = Op::fma;
+    copy(sum, on_first_part(native(paddd, sum, products, either, part)));
   } else if (a_type == s16) {
     const Reg products = integer(pmaddwd, a, b, either);
     latest().op = Op::fma;
@@ -229,7 +233,7 @@ void Expander::dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b) {
         return integer(type == u8 ? psrlw : psraw, odd ? x : integer(psllw, x, {}, 0, 8), {}, 0, 8);
       };
       const Reg a_words = words(a_type, a);
-      dot(sum, s16, a_words, s16, words(b_type, b));
+      dot(sum, s16, a_words, s16, words(b_type, b), lanes);
     }
   }
 }

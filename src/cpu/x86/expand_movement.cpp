@@ -139,9 +139,11 @@ Reg Expander::widen_integers(Opcode opcode, Reg x, int bytes) {
   return join_halves(low, on_first_part(widening(opcode, rest, bytes / 2)));
 }
 
-Reg Expander::load_pairs(DType storage, Address address) {
-  const int bytes = vector_bytes_ / 2;
-  return widen_integers(storage == s8 ? pmovsxbw : pmovzxbw, load_packed(address, bytes), bytes);
+Reg Expander::load_pairs(DType storage, Address address, int lanes) {
+  const Opcode opcode = storage == s8 ? pmovsxbw : pmovzxbw;
+  const Reg packed = load_packed(address, 2 * lanes);
+  return level_ == avx && lanes * 4 <= part ? on_first_part(widening(opcode, packed, part / 2))
+                                            : widen_integers(opcode, packed, vector_bytes_ / 2);
 }
 
 Reg Expander::unpack(DType storage, Reg packed) {

@@ -78,7 +78,7 @@ class Expander final : public vir::Expander {
   Reg broadcast_packed(Address address, int size) override;
   Reg insert_element(Reg packed, int lane, Address address, int size) override;
   void store_elements(std::span<const Address> addresses, Reg packed, int size) override;
-  Reg load_pairs(DType storage, Address address) override;
+  Reg load_pairs(DType storage, Address address, int lanes) override;
   Reg unpack(DType storage, Reg packed) override;
   Reg pack(DType storage, Reg value, int lanes) override;
   void load_transposed(DType storage, std::span<const Address> rows, std::span<Reg> columns) override;
@@ -110,7 +110,7 @@ class Expander final : public vir::Expander {
   void constrain_scalar(Instruction& instruction) const override;
   Reg operate(Op op, DType type, Reg a, Reg b, Reg c, int places) override;
   Reg convert(DType from, DType to, Reg x) override;
-  void dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b) override;
+  void dot(Reg sum, DType a_type, Reg a, DType b_type, Reg b, int lanes) override;
   void short_dot(Reg sum, Reg a, Reg b) override;
 
   const Features features_;

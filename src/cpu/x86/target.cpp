@@ -88,9 +88,8 @@ constexpr vir::Target target_of() {
                    .bf16 = features.bf16,
                    .short_sums = true,
                    .matrices = features.amx,
-                   .spare_for_s16 = features.vnni                     ? 0
-                                    : features.level == Features::avx ? 4
-                                                                      : 1},
+                   .spare_for_s16 = !features.vnni,
+                   .s16_parts = features.level == Features::avx ? 2 : 1},
           .fuses_multiply_add = features.level >= Features::avx2};
 }
 
