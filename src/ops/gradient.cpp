@@ -62,7 +62,7 @@ class SumTo final : public Operator {
 class Differentiator {
  public:
   Differentiator(std::shared_ptr<Network> network, const std::vector<Value>& inputs)
-      : network_(std::move(network)), varies_(network_->nodes.size()), sums_(varies_.size()) {
+      : network_(std::move(network)), varies_(network_->nodes.size()), sums_(varies_.size()), terms_(varies_.size()) {
     for (const Value& input : inputs) varies_[input.node()] = true;
     for (int id = 0; id < std::ssize(varies_); ++id)
       if (const Node& node = network_->nodes[id]; is_float(node.type.dtype))
@@ -71,7 +71,9 @@ class Differentiator {
 
   void add(int id, const Value& term) {
     const Value typed = cast(term, value(id).dtype());
-    sums_[id] = sums_[id] ? sums_[id] + typed : typed;
+    terms_[id].push_back(typed);
+    const Value joined = sum_of_slice_gradients(terms_[id]);
+    sums_[id] = joined ? joined : sums_[id] ? sums_[id] + typed : typed;
   }
 
   void run() {
@@ -125,6 +127,7 @@ class Differentiator {
   std::shared_ptr<Network> network_;
   std::vector<bool> varies_;  ///< Whether a node depends on one of the inputs.
   std::vector<Value> sums_;
+  std::vector<std::vector<Value>> terms_;  ///< Of each sum.
 };
 
 }  // namespace

@@ -31,6 +31,9 @@ struct Composite {
 /// results are newer than the inputs. Inputs may be empty Values, and are so in the rule too.
 void set_gradient(const std::vector<Value>& results, const std::vector<Value>& inputs, GradientRule rule);
 
+/// If the terms are the gradients of slices that cut one axis into parts, their sum as a concat. Otherwise no value.
+Value sum_of_slice_gradients(std::span<const Value> terms);
+
 /// A number in the shape and type of a value, whose elements are not read.
 Value filled_like(const Value& like, double number);
 /// In the type that it is computed in, so that constants beside it and its shared terms are not rounded to 16 bits.

@@ -47,24 +47,25 @@ Field weighted_sums(Schedule& schedule, Field x, std::span<const Links> links);
 template <class Linear>
 class Adjoint final : public Operator {
  public:
-  explicit Adjoint(const Linear& linear) : linear_(linear), name_(text("{}_backward", linear.name())) {}
+  explicit Adjoint(const Linear& linear) : linear(linear), name_(text("{}_backward", linear.name())) {}
   std::string_view name() const override { return name_; }
   Role role(int input) const override {
-    return input == 0 ? linear_.role(0) : linear_.role(input - 1) == Role::sizes ? Role::sizes : Role::shape;
+    return input == 0 ? linear.role(0) : linear.role(input - 1) == Role::sizes ? Role::sizes : Role::shape;
   }
   TensorType infer(Arguments arguments) const override { return arguments[1]; }
   Field lower(const Lowering& lowering) const override {
     if (element_count(lowering.field(0).shape) == 0) return lowering.filled(0);
-    return linear_.lower_adjoint(lowering.schedule, lowering.field(0), lowering.arguments.subspan(1));
+    return linear.lower_adjoint(lowering.schedule, lowering.field(0), lowering.arguments.subspan(1));
   }
   std::vector<Value> gradient(const Backward& backward) const override {
     std::vector<Value> inputs(backward.inputs.begin() + 1, backward.inputs.end());
     inputs[0] = backward.seed();
-    return {add_node<Linear>(inputs, linear_)};
+    return {add_node<Linear>(inputs, linear)};
   }
 
+  const Linear linear;
+
  private:
-  Linear linear_;
   std::string name_;
 };
 

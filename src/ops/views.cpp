@@ -1,6 +1,8 @@
 // Operators that only change how elements are indexed.
 #include <algorithm>
+#include <map>
 
+#include "ops/network.hpp"
 #include "ops/taps.hpp"
 
 namespace kiln {
@@ -184,7 +186,6 @@ class Slice final : public ViewOperator {
     return Field::load(whole, shape);
   }
 
- private:
   struct Range {
     int axis;
     int64_t start, count, step;
@@ -212,10 +213,35 @@ class Slice final : public ViewOperator {
     return ranges;
   }
 
+ private:
   Dims axes_;
 };
 
 }  // namespace
+
+Value sum_of_slice_gradients(std::span<const Value> terms) {
+  std::map<std::pair<int64_t, int64_t>, Value> seeds;  // By their start and count.
+  std::optional<int> axis;
+  for (const Value& term : terms) {
+    const Node& node = term.network()->at(term.node());
+    const auto* adjoint = node.as<Adjoint<Slice>>();
+    if (!adjoint) return {};
+    const std::vector<Argument> arguments = term.network()->arguments_of(node);
+    const std::vector<Slice::Range> ranges = adjoint->linear.ranges(std::span(arguments).subspan(1));
+    if (ranges.size() != 1 || ranges[0].step != 1 || ranges[0].count == dynamic ||
+        axis.value_or(ranges[0].axis) != ranges[0].axis)
+      return {};
+    axis = ranges[0].axis;
+    seeds[{ranges[0].start, ranges[0].count}] = {term.network(), node.inputs[0]};
+  }
+  std::vector<Value> parts;
+  int64_t end = 0;
+  for (const auto& [range, seed] : seeds) {
+    if (range.first != std::exchange(end, range.first + range.second)) return {};
+    parts.push_back(seed);
+  }
+  return axis && parts.size() == terms.size() && end == terms[0].shape()[*axis] ? concat(parts, *axis) : Value();
+}
 }  // namespace ops
 
 using ops::add_node;

@@ -94,6 +94,8 @@ CASES = {
     "slice": (*both(lambda x: x[1:, 2:5, 1::3, -4:]), [IMAGE]),
     "empty slice": (*both(lambda x: x[:, 3:3]), [IMAGE]),
     "reversed slice": (lambda x: x[:, 4::-1, ::-2], lambda x: x[:, :5].flip(1, 2)[:, :, ::2], [IMAGE]),
+    "split": (*both(lambda x: x[:, :2] * x[:, 4:] + x[:, 2:4]), [IMAGE]),
+    "overlapping slices": (*both(lambda x: x[:, :3] * x[:, 3:] * x[:, :3] + x[:, 1:4]), [IMAGE]),
     "one index": (*both(lambda x: x[:, -2]), [IMAGE]),
     "concat": (lambda *x: kiln.concat([*x, x[0]], -1), lambda *x: torch.cat([*x, x[0]], -1), [[3, 2], [3, 0], [3, 5]]),
     "pad": (lambda x, fill: kiln.pad(x, [1, -2], [0, 3], fill=fill), lambda x, fill: F.pad(x - fill, [-2, 3, 1, 0]) + fill, [[4, 5], []]),

@@ -42,6 +42,33 @@ def test_dynamic_size_that_turns_out_to_broadcast(normal):
     assert_allclose(program.run([x, normal(1, 3)])[0], x.sum(0, keepdims=True), atol=1e-6)
 
 
+def test_split_gradient_is_written_once(normal):
+    @kiln.jit
+    def gradient(x):
+        return kiln.grad(kiln.exp(x[:, :40]) + kiln.exp(x[:, 40:]), x)
+
+    x = normal(100, 80)
+    assert_allclose(gradient(x), np.exp(x), rtol=1e-6)
+    assert sum(step.bytes for step in gradient.explain(x)) < 2.1 * x.nbytes
+
+
+def test_running_statistics_are_updated_in_place(normal):
+    x, mean, variance = normal(8, 5, 40), np.zeros(5, np.float32), np.ones(5, np.float32)
+    update = kiln.jit(lambda x, *running: kiln.fused_batch_norm(x, None, None, *running, momentum=0.5)[3:])
+    update(x, mean, variance, out=(mean, variance))
+    assert_allclose(mean, x.mean((0, 2)) / 2, atol=1e-6)
+    assert_allclose(variance, (1 + x.var((0, 2), ddof=1)) / 2, rtol=1e-5)
+
+
+def test_bits_do_not_depend_on_the_threads(normal):
+    def gradients(table, scale, indices):
+        return kiln.grad(kiln.sin(kiln.layer_norm(kiln.gather(table, indices), scale, scale)), [table, scale])
+
+    arrays = normal(500, 200), normal(200), np.random.default_rng(0).integers(500, size=3001)
+    for one, several in zip(*(kiln.jit(gradients, threads=count)(*arrays) for count in (1, 5)), strict=True):
+        assert_array_equal(one, several)
+
+
 def test_errors():
     graph = kiln.Graph()
     x, n = graph.input("x", kiln.f32, [2, 3]), graph.input("n", kiln.s8, [3])
