@@ -100,7 +100,7 @@ class Workload:
         array = np.stack([arrays[which] for arrays in self.weights[layer * self.directions :][: self.directions]])
         return array.reshape(self.directions, len(order), self.case.width, *array.shape[2:])[:, order]
 
-    def in_onednn(self, threads: int) -> tuple[Any, np.ndarray]:
+    def in_onednn(self, threads: int) -> tuple[Any, Callable[[], Any]]:
         kind = self.case.kind
         order = [0, 1, 2, 3] if kind == "lstm" else ONNX_GATES[kind]
         w, r, w_bias, r_bias = (
@@ -110,10 +110,9 @@ class Workload:
         if kind == "gru":
             bias = np.concatenate([bias[:, :, :2], w_bias[:, :, 2:], r_bias[:, :, 2:]], 2)
         w, r = (np.ascontiguousarray(array.transpose(0, 1, 4, 2, 3)) for array in (w, r))
-        y = np.empty_like(self.seed)
-        self.operands = {"x": self.x, "w": w, "r": r, "bias": np.ascontiguousarray(bias), "y": y}
-        flags = {"both"} if self.case.both else set()
-        return kiln_bench.onednn_recurrent(kiln_bench.Problem(kind, [], {}, flags, set(), [self.operands], threads)), y
+        operands = {"x": self.x, "w": w, "r": r, "bias": np.ascontiguousarray(bias), "y": np.empty_like(self.seed)}
+        problem = kiln_bench.Problem(kind, [], {}, {"both"} if self.case.both else set(), set(), [operands], threads)
+        return kiln_bench.onednn_recurrent(problem), lambda: operands["y"]
 
     def as_onnx(self) -> bytes:
         from onnx import TensorProto, helper, numpy_helper
@@ -153,8 +152,7 @@ class Workload:
         elif self.case.training:
             return
         elif library == "onednn":
-            runner, y = self.in_onednn(threads)
-            yield runner, lambda: y
+            yield self.in_onednn(threads)
         elif library == "onnxruntime":
             session = runtimes.open_onnxruntime(self.as_onnx(), threads, {}, {})
             call = lambda: session.run(None, {"x0": self.x})[0]  # noqa: E731

@@ -19,12 +19,30 @@ void require_shape(const Value& x, const Dims& shape, std::string_view argument)
           x ? x.shape() : shape, shape);
 }
 
+/// Stretches of x's last axis, one after the other. Their gradients are written side by side, where those of plain
+/// slices would each be padded and then summed.
+Values split(const Value& x, const std::vector<int64_t>& widths) {
+  Values parts;
+  for (int64_t start = 0; const int64_t width : widths) {
+    parts.push_back(slice(x, {-1}, {start}, {start + width}));
+    start += width;
+  }
+  ops::set_gradient(parts, {x}, [](const ops::Backward& backward) {
+    Values seeds = backward.seeds;
+    for (size_t i = 0; i < seeds.size(); ++i)
+      if (!seeds[i]) seeds[i] = ops::filled_like(backward.results[i], 0);
+    return Values{concat(seeds, -1)};
+  });
+  return parts;
+}
+
 /// One layer in one direction. Gates and an LSTM's cell are computed in at least 32 bits.
 class Cell {
  public:
   Cell(Kind kind, const Value& x, const RecurrentWeights& weights, const Options& options, int direction)
       : kind_(kind), dtype_(x.dtype()), wide_(expr::compute_type(dtype_)), weights_(weights), options_(options) {
     check_weights(x.shape()[2]);
+    if (weights.peephole) peepholes_ = gates(cast(weights.peephole, wide_), 3);
     const size_t count = kind == Kind::rnn ? 1 : static_cast<size_t>(kind) - 1, given = options.activations.size();
     require(given == 0 || given == count || (given == 2 * count && options.direction == Options::Direction::both),
             "given {} activations, expected {} for each direction", given, count);
@@ -79,41 +97,44 @@ class Cell {
     return matmul(cast(cast(x, dtype_), wide_), transpose(cast(weights, wide_)));
   }
   Value plus(const Value& x, const Value& bias) const { return bias ? x + cast(bias, wide_) : x; }
-  Value gates(const Value& x, int64_t first, int64_t count = 1, int axis = -1) const {
-    return slice(x, {axis}, {first * width_}, {(first + count) * width_});
-  }
+  Values gates(const Value& x, int count) const { return split(x, std::vector(count, width_)); }
   Value activated(int which, const Value& x) const {
     return activations_[which](options_.clip ? clip(x, -*options_.clip, *options_.clip) : x);
   }
   bool has_onnx_order() const { return options_.gate_order == Options::GateOrder::onnx; }
 
   Values next_of_lstm(const Value& hidden, const Value& cell, const Value& given) const {
-    const Value sums = product(hidden, weights_.hidden) + given;
-    const auto gate = [&](int place, int peephole_place, const Value& seen) {
-      const Value sum = gates(sums, place);
-      return activated(0, weights_.peephole ? sum + cast(gates(weights_.peephole, peephole_place), wide_) * seen : sum);
+    const Values sums = gates(product(hidden, weights_.hidden) + given, 4);
+    const auto gate = [&](int place, int peephole, const Value& seen) {
+      return activated(0, peepholes_.empty() ? sums[place] : sums[place] + peepholes_[peephole] * seen);
     };
     const bool onnx = has_onnx_order();
     const Value input = gate(0, 0, cell);
     const Value forget = options_.couples_gates ? 1 - input : gate(onnx ? 2 : 1, onnx ? 2 : 1, cell);
-    const Value next_cell = forget * cell + input * activated(1, gates(sums, onnx ? 3 : 2));
+    const Value next_cell = forget * cell + input * activated(1, sums[onnx ? 3 : 2]);
     const Value output = gate(onnx ? 1 : 3, onnx ? 1 : 2, next_cell) * activations_[2](next_cell);
     return {cast(weights_.projection ? product(output, weights_.projection) : output, dtype_), next_cell};
   }
 
   Value next_of_gru(const Value& hidden, const Value& given, const Value& attention) const {
-    const bool resets_after = options_.reset_after_product;
+    const int reset = has_onnx_order(), update = 1 - reset;
     const Value state = cast(hidden, wide_);
-    const Value sums = resets_after ? plus(product(hidden, weights_.hidden), weights_.hidden_bias)
-                                    : product(hidden, gates(weights_.hidden, 0, 2, 0)) + gates(given, 0, 2);
-    const auto gate = [&](int place) {
-      return activated(0, resets_after ? gates(sums, place) + gates(given, place) : gates(sums, place));
-    };
-    const Value reset = gate(has_onnx_order()), update = gate(!has_onnx_order());
-    const Value recalled =
-        resets_after ? reset * gates(sums, 2) : product(reset * state, gates(weights_.hidden, 2, 1, 0));
-    const Value candidate = activated(1, recalled + gates(given, 2));
-    return candidate + (attention ? (1 - cast(attention, wide_)) * update : update) * (state - candidate);
+    Values sums;
+    if (options_.reset_after_product) {
+      const Values own = gates(plus(product(hidden, weights_.hidden), weights_.hidden_bias), 3);
+      sums = gates(given, 3);
+      sums[0] = sums[0] + own[0], sums[1] = sums[1] + own[1];
+      sums[2] = sums[2] + activated(0, sums[reset]) * own[2];
+    } else {
+      const auto rows = [&](int64_t first, int64_t end) {
+        return slice(weights_.hidden, {0}, {first * width_}, {end * width_});
+      };
+      const Values parts = split(given, {2 * width_, width_});
+      sums = gates(product(hidden, rows(0, 2)) + parts[0], 2);
+      sums.push_back(product(activated(0, sums[reset]) * state, rows(2, 3)) + parts[1]);
+    }
+    const Value kept = activated(0, sums[update]), candidate = activated(1, sums[2]);
+    return candidate + (attention ? (1 - cast(attention, wide_)) * kept : kept) * (state - candidate);
   }
 
   const Kind kind_;
@@ -121,6 +142,7 @@ class Cell {
   const RecurrentWeights& weights_;
   const Options& options_;
   int64_t width_ = 0;
+  Values peepholes_;
   std::vector<Options::Activation> activations_;
 };
 

@@ -20,8 +20,8 @@ class ScanGradient {
  public:
   ScanGradient(const ScanLoop& loop, const Backward& backward)
       : body_(*loop.body), form_(loop.form), backward_(backward), graph_(backward.inputs[0].graph()) {
-    // The weights of products get their gradients from one large product, after the loop. Whatever else the body
-    // captured sums its own from turn to turn.
+    // The weights and biases of products get their gradients after the loop, from all turns at once. Whatever else the
+    // body captured sums its own from turn to turn.
     Values captured(form_.first_captured());
     for (const Value& input : std::span(backward.inputs).subspan(captured.size())) captured.push_back(alias_of(input));
     fixed_ = replay(body_, graph_, captured);
@@ -29,8 +29,9 @@ class ScanGradient {
     for (const Network::Port& output : body_.outputs) is_term[output.node] = true;
     for (int id = static_cast<int>(fixed_.size()) - 1; id >= 0; --id) {
       const std::vector<int>& inputs = body_.nodes[id].inputs;
-      const bool has_weights =
-          body_.nodes[id].as<MatrixProduct>() && !fixed_[id] && fixed_[inputs[1]] && fixed_[inputs[1]].rank() == 2;
+      const bool has_weights = !fixed_[id] && inputs.size() == 2 && fixed_[inputs[1]] &&
+                               (is_product(id) ? fixed_[inputs[1]].rank() == 2
+                                               : body_.nodes[id].op->name() == "add" && is_product(inputs[0]));
       if (has_weights) products_.push_back(id);
       for (int input : std::span(inputs).first(has_weights ? 1 : inputs.size()))
         is_term[input] = is_term[input] || is_term[id];
@@ -69,6 +70,8 @@ class ScanGradient {
   }
 
  private:
+  bool is_product(int id) const { return body_.nodes[id].as<MatrixProduct>() != nullptr; }
+
   LoopResult turn(const Values& carried, const Values& slices) const {
     const auto part = [&](int index) { return slices[form_.sequences + index - form_.states]; };
     Values inputs;
@@ -119,7 +122,9 @@ class ScanGradient {
     for (size_t i = 0; i < products_.size(); ++i) {
       weights.push_back(fixed_[body_.nodes[products_[i]].inputs[1]]);
       // Weights mostly lie with their depth contiguous, and so should their gradient.
-      seeds.push_back(transpose(matmul(transpose(as_rows(stacks[i])), as_rows(stacks[products_.size() + i]))));
+      seeds.push_back(is_product(products_[i])
+                          ? transpose(matmul(transpose(as_rows(stacks[i])), as_rows(stacks[products_.size() + i])))
+                          : sum_to(stacks[i], weights.back()));
     }
     for (int input : wanted_captures_) captured.push_back(fixed_[body_.inputs[input].node]);
     const Values terms = grad(weights, captured, seeds);
@@ -134,7 +139,7 @@ class ScanGradient {
   const Backward& backward_;
   const Graph graph_;
   Values fixed_;               ///< The body's nodes that are the same at every turn, outside the loop.
-  std::vector<int> products_;  ///< Its nodes that multiply by such a matrix.
+  std::vector<int> products_;  ///< Its nodes that multiply by such a matrix, or add such a bias.
   /// The inputs whose gradients are states of the second scan, and outputs of it.
   std::vector<int> carried_, stacked_;
   std::vector<int> wanted_captures_;

@@ -164,11 +164,11 @@ def test_one_program_serves_every_size():
     assert program.run([torch.ones(0, 4, 5)])[0].shape == (4, 0, 16)
 
 
-def test_a_turn_is_one_product_and_one_map_at_any_length():
-    program = compiled_lstm(torch.nn.LSTM(8, 32))
+def test_a_turn_takes_few_steps_at_any_length():
+    program = compiled_lstm(torch.nn.LSTM(8, 32), with_gradient=True)
     short, long = (program.explain([torch.ones(4, steps, 8)]) for steps in (10, 10000))
     assert [step.nest for step in short] == [step.nest for step in long]
-    assert [step.problem for step in long if step.nest == "repeat"] == ["10000 turns of 2 steps"]
+    assert [step.problem for step in long if step.nest == "repeat"] == [f"10000 turns of {n} steps" for n in (2, 3)]
 
 
 @pytest.mark.parametrize("batch", [1, 24])
