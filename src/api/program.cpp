@@ -19,6 +19,7 @@
 #include "graph/patterns.hpp"
 #include "graph/plan.hpp"
 #include "graph/relocation.hpp"
+#include "graph/repeat.hpp"
 #include "graph/segments.hpp"
 #include "ops/cache.hpp"
 
@@ -302,6 +303,7 @@ class Program::Impl {
     graph::fuse_steps(schedule, *target_);
     graph::relocate_copied_buffers(schedule);
     graph::split_into_bands(schedule, target_->cache_bytes());
+    if (threads > 1) graph::group_loops(schedule, *network_);
     for (const auto& [stage, output] : last_copies) schedule.store_into(stage, output);
     if (driver_) place_ports(schedule, views, given ? *given : Views(layouts));
     return std::make_shared<const Planned>(

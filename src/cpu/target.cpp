@@ -4,6 +4,7 @@
 #include "cpu/kernels/attention_gradient.hpp"
 #include "cpu/kernels/contraction.hpp"
 #include "cpu/kernels/grouped.hpp"
+#include "cpu/kernels/lanes.hpp"
 #include "cpu/kernels/loops.hpp"
 #include "cpu/kernels/packing.hpp"
 #include "cpu/kernels/split.hpp"
@@ -11,6 +12,7 @@
 #include "cpu/kernels/window.hpp"
 #include "cpu/kernels/winograd.hpp"
 #include "cpu/legalize.hpp"
+#include "graph/repeat.hpp"
 #include "ops/host.hpp"
 
 namespace kiln::cpu {
@@ -84,7 +86,12 @@ class CpuTarget final : public graph::Target {
   std::shared_ptr<const graph::Routine> build(const Step& step, int threads) const override {
     if (step.as<ops::GroupedMatmul>()) return make_grouped_matmul(step, *this, threads);
     std::unique_ptr<TaskRoutine> routine;
-    if (step.as<ops::Loops>())
+    if (step.as<ops::Repeat>()) {
+      routine = make_lanes(step, *this, threads);
+      if (!routine)
+        return std::make_shared<const graph::RepeatRoutine>(
+            step, *this, graph::is_group(step) || has_long_turns(step) ? threads : 1);
+    } else if (step.as<ops::Loops>())
       routine = std::make_unique<LoopsRoutine>(step, threads);
     else if (is_window(step))
       routine = make_window(step, threads);

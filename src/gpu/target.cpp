@@ -14,6 +14,7 @@
 #include "gpu/tensor_cores/coded.hpp"
 #include "gpu/tensor_cores/contraction.hpp"
 #include "gpu/tuner.hpp"
+#include "graph/repeat.hpp"
 #include "ops/cache.hpp"
 
 namespace kiln::gpu {
@@ -88,6 +89,7 @@ class GpuTarget final : public graph::Target {
   }
 
   std::shared_ptr<const graph::Routine> build(const Step& step, int) const override {
+    if (step.as<ops::Repeat>()) return std::make_shared<const graph::RepeatRoutine>(step, *this, 1);
     return choose(driver_, step, candidates(step), options_);
   }
 

@@ -53,6 +53,11 @@ StepInfo describe(const ops::Step& step, const ops::Network& network) {
                          attention.is_windowed() ? " windowed" : "", attention.cached ? " cached" : "");
     const int64_t seen = std::min(attention.causal ? ceil_div(keys, 2) : keys, attention.keys_seen({0, 1}).size());
     flops_each = 2 * seen * (gradient ? 3 * k.back() + 2 * width : k.back() + width) / width;
+  } else if (const auto* repeat = step.as<ops::Repeat>()) {
+    info.nest = "repeat";
+    info.problem = text("{} turns of {} steps", step.extents[0], repeat->body->steps.size());
+    for (const ops::Step& inner : repeat->body->steps)
+      flops_each += static_cast<int64_t>(describe(inner, *repeat->network).flops);
   } else if (step.as<ops::Scatter>()) {
     info.nest = "scatter";
     info.problem += " from " + sizes(step.sources[2].shape);
@@ -73,6 +78,9 @@ StepInfo describe(const ops::Step& step, const ops::Network& network) {
   for (const auto* operands : {&step.inputs, &step.outputs})
     for (const ops::Access& access : *operands) bytes += distinct_bytes(access, step.extents);
   info.bytes = static_cast<double>(bytes);
+  if (const auto* repeat = step.as<ops::Repeat>())
+    for (info.bytes = 0; const ops::Step& inner : repeat->body->steps)
+      info.bytes += describe(inner, *repeat->network).bytes * static_cast<double>(step.extents[0]);
 
   for (int id : step.nodes) {
     const ops::Node& node = network.nodes[id];

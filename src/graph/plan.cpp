@@ -21,10 +21,12 @@ Plan::Plan(ops::Schedule schedule, const Target& target, int threads, const ops:
   schedule.steps.reserve(portable.size());
   for (ops::Step& step : portable) {
     schedule.current_node = step.nodes.empty() ? -1 : step.nodes[0];
-    if (step.as<ops::Repeat>())
+    if (step.as<ops::Repeat>()) {
+      place_body(schedule, step);
       schedule.add(std::move(step));
-    else
+    } else {
       target.legalize(schedule, std::move(step));
+    }
   }
 
   // A network repeats its layers, so most steps find their routine already built.
@@ -35,9 +37,7 @@ Plan::Plan(ops::Schedule schedule, const Target& target, int threads, const ops:
     const auto [first, end] = built.equal_range(hash);
     const auto same =
         std::find_if(first, end, [&](const auto& entry) { return same_work(schedule.steps[entry.second], step); });
-    calls_.push_back({same != end              ? calls_[same->second].routine
-                      : step.as<ops::Repeat>() ? std::make_shared<const RepeatRoutine>(schedule, step, target, threads)
-                                               : target.build(step, threads)});
+    calls_.push_back({same != end ? calls_[same->second].routine : target.build(step, threads)});
     if (same == end) built.emplace(hash, calls_.size() - 1);
     if (threads > 1 && calls_.back().routine->threaded) threaded_steps_ += step.as<ops::Repeat>() ? 2 : 1;
     in_place.push_back(calls_.back().routine->works_in_place);
@@ -114,17 +114,16 @@ std::vector<StepInfo> Plan::explain() const {
     steps.push_back(describe(steps_[index], *network_));
     steps.back().plan = calls_[index].routine->plan();
     steps.back().tasks = calls_[index].routine->tasks;
-    if (steps_[index].as<ops::Repeat>()) static_cast<const RepeatRoutine&>(routine(index)).describe(steps.back());
   }
   return steps;
 }
 
 size_t Plan::bytes() const {
   constexpr size_t bytes_a_step = 16 << 10;  // With its routine, and a share of the code that it keeps alive.
-  size_t total = (steps_.size() + 1) * bytes_a_step + own_constant_bytes_;
-  for (size_t index = 0; index < steps_.size(); ++index)
-    if (steps_[index].as<ops::Repeat>()) total += static_cast<const RepeatRoutine&>(routine(index)).body.bytes();
-  return total;
+  size_t count = steps_.size() + 1;
+  for (const ops::Step& step : steps_)
+    if (const auto* repeat = step.as<ops::Repeat>()) count += repeat->body->steps.size() * threads_;
+  return count * bytes_a_step + own_constant_bytes_;
 }
 
 void run_once(ops::Schedule schedule, const Target& target, int threads) {

@@ -7,11 +7,9 @@ namespace kiln::graph {
 /// A Repeat step, on any target. Its body's workspace is its scratch.
 class RepeatRoutine final : public CpuRoutine {
  public:
-  RepeatRoutine(const ops::Schedule& outer, const ops::Step& step, const Target& target, int threads);
+  RepeatRoutine(const ops::Step& step, const Target& target, int threads);
   void run(const int64_t* operands, const RunContext& context) const override;
   std::string plan() const override;
-  /// Puts the work of all the turns into the step's description.
-  void describe(StepInfo& info) const;
 
   /// Calls `visit(step, inputs, outputs, turn)` for each step of each turn, in order.
   template <class Visit>
@@ -35,5 +33,13 @@ class RepeatRoutine final : public CpuRoutine {
   uint64_t alternating_;
   std::vector<int64_t> strides_;  ///< In bytes.
 };
+
+/// Tells a Repeat step's body how its operands are aligned at every turn.
+void place_body(const ops::Schedule& outer, ops::Step& step);
+
+/// Puts two loops that don't depend on each other, such as a layer's directions, into a group: a Repeat step of one
+/// turn. A target may run them side by side.
+void group_loops(ops::Schedule& schedule, const ops::Network& network);
+bool is_group(const ops::Step& step);
 
 }  // namespace kiln::graph
