@@ -19,23 +19,6 @@ void require_shape(const Value& x, const Dims& shape, std::string_view argument)
           x ? x.shape() : shape, shape);
 }
 
-/// Stretches of x's last axis, one after the other. Their gradients are written side by side, where those of plain
-/// slices would each be padded and then summed.
-Values split(const Value& x, const std::vector<int64_t>& widths) {
-  Values parts;
-  for (int64_t start = 0; const int64_t width : widths) {
-    parts.push_back(slice(x, {-1}, {start}, {start + width}));
-    start += width;
-  }
-  ops::set_gradient(parts, {x}, [](const ops::Backward& backward) {
-    Values seeds = backward.seeds;
-    for (size_t i = 0; i < seeds.size(); ++i)
-      if (!seeds[i]) seeds[i] = ops::filled_like(backward.results[i], 0);
-    return Values{concat(seeds, -1)};
-  });
-  return parts;
-}
-
 /// One layer in one direction. Gates and an LSTM's cell are computed in at least 32 bits.
 class Cell {
  public:
@@ -97,7 +80,14 @@ class Cell {
     return matmul(cast(cast(x, dtype_), wide_), transpose(cast(weights, wide_)));
   }
   Value plus(const Value& x, const Value& bias) const { return bias ? x + cast(bias, wide_) : x; }
-  Values gates(const Value& x, int count) const { return split(x, std::vector(count, width_)); }
+  Value part(const Value& x, int64_t first, int64_t end, int axis = -1) const {
+    return slice(x, {axis}, {first * width_}, {end * width_});
+  }
+  Values gates(const Value& x, int count) const {
+    Values parts;
+    for (int i = 0; i < count; ++i) parts.push_back(part(x, i, i + 1));
+    return parts;
+  }
   Value activated(int which, const Value& x) const {
     return activations_[which](options_.clip ? clip(x, -*options_.clip, *options_.clip) : x);
   }
@@ -126,12 +116,8 @@ class Cell {
       sums[0] = sums[0] + own[0], sums[1] = sums[1] + own[1];
       sums[2] = sums[2] + activated(0, sums[reset]) * own[2];
     } else {
-      const auto rows = [&](int64_t first, int64_t end) {
-        return slice(weights_.hidden, {0}, {first * width_}, {end * width_});
-      };
-      const Values parts = split(given, {2 * width_, width_});
-      sums = gates(product(hidden, rows(0, 2)) + parts[0], 2);
-      sums.push_back(product(activated(0, sums[reset]) * state, rows(2, 3)) + parts[1]);
+      sums = gates(product(hidden, part(weights_.hidden, 0, 2, 0)) + part(given, 0, 2), 2);
+      sums.push_back(product(activated(0, sums[reset]) * state, part(weights_.hidden, 2, 3, 0)) + part(given, 2, 3));
     }
     const Value kept = activated(0, sums[update]), candidate = activated(1, sums[2]);
     return candidate + (attention ? (1 - cast(attention, wide_)) * kept : kept) * (state - candidate);

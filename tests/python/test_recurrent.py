@@ -145,7 +145,8 @@ def test_padding_reaches_nothing():
 def compiled_lstm(module, with_gradient=False, **options):
     graph = kiln.Graph()
     x = graph.input("x", kiln.f32, [None, None, module.input_size])
-    results = kiln.lstm(kiln.transpose(x, [1, 0, 2]), narrowed(weights_of(module)))
+    direction = "both" if module.bidirectional else "forward"
+    results = kiln.lstm(kiln.transpose(x, [1, 0, 2]), narrowed(weights_of(module)), direction=direction)
     for result in [*results, *(kiln.grad(results[:1], [x]) if with_gradient else [])]:
         graph.output(result)
     return kiln.compile(graph, **options)
@@ -165,17 +166,25 @@ def test_one_program_serves_every_size():
 
 
 def test_a_turn_takes_few_steps_at_any_length():
-    program = compiled_lstm(torch.nn.LSTM(8, 32), with_gradient=True)
+    program = compiled_lstm(torch.nn.LSTM(8, 32), with_gradient=True, threads=1)
     short, long = (program.explain([torch.ones(4, steps, 8)]) for steps in (10, 10000))
     assert [step.nest for step in short] == [step.nest for step in long]
-    assert [step.problem for step in long if step.nest == "repeat"] == [f"10000 turns of {n} steps" for n in (2, 3)]
+    assert [step.problem for step in long if step.nest == "repeat"] == ["10000 turns of 2 steps"] * 2
 
 
-@pytest.mark.parametrize("batch", [1, 24])
-def test_threads_change_no_bit(batch):
-    module, x = torch.nn.LSTM(32, 320), torch.randn(batch, 7, 32)
-    one, three = (compiled_lstm(module, with_gradient=True, threads=count).run([x]) for count in (1, 3))
-    assert all(map(torch.equal, one, three))
+@pytest.mark.parametrize("both", [False, True])
+@pytest.mark.parametrize(("batch", "width"), [(1, 50), (1, 600), (7, 50), (40, 320)])
+def test_threads_change_no_bit(batch, width, both):
+    module, x = torch.nn.LSTM(32, width, batch_first=True, bidirectional=both), torch.randn(batch, 7, 32)
+    one, *others = (compiled_lstm(module, with_gradient=True, threads=count).run([x]) for count in (1, 2, 3))
+    assert_near(one[:1], [module.double()(x.double())[0].transpose(0, 1)])
+    assert all(all(map(torch.equal, one, other)) for other in others)
+
+
+@pytest.mark.parametrize(("batch", "both"), [(8, False), (1, True)])
+def test_threads_take_rows_or_directions(batch, both):
+    steps = compiled_lstm(torch.nn.LSTM(8, 32, bidirectional=both), threads=2).explain([torch.ones(batch, 9, 8)])
+    assert [step.plan.split(",")[0] for step in steps if step.nest == "repeat"] == ["2 lanes"]
 
 
 @pytest.mark.parametrize(

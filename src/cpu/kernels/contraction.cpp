@@ -134,6 +134,7 @@ class Contraction final : public TaskRoutine {
       return Tiling::for_matrices(problem_.rows, problem_.columns, arithmetic());
     if (problem_.reading == Reading::turned || problem_.reading == Reading::dots)
       return Tiling::for_transposed(problem_.rows, problem_.columns, problem_.layout);
+    if (problem_.layout.takes_turns) return {1, problem_.columns, 1, 1, arithmetic()};
     return Tiling::choose(problem_.rows, problem_.columns, lists_, ceil_div(threads, outer_count_ * problem_.groups),
                           widens_strips_ || copies_strips_ ? arithmetic().widened() : arithmetic());
   }
@@ -157,7 +158,9 @@ class Contraction final : public TaskRoutine {
       return cpu.l2_bytes * 3 / 4 / (problem_.rows + 8 * int64_t{arithmetic().lanes()}) / step_bytes();
     // Codes are small, and are summed chunk by chunk anyway, but their widened strips are not.
     // A few rows take turns to fetch the next strip, which is best kept short.
-    const int64_t plain_share = problem_.rows > 8 && problem_.rows <= 24 ? 8 * cpu.vector_bytes : 112;
+    // A loop's rows are cut by the number of threads.
+    const int64_t plain_share =
+        !step_.is_repeated && problem_.rows > 8 && problem_.rows <= 24 ? 8 * cpu.vector_bytes : 112;
     return cpu.l2_bytes / (!arithmetic().chunk ? plain_share : widens_strips_ ? 256 : 16) / step_bytes();
   }
 
@@ -195,8 +198,8 @@ class Contraction final : public TaskRoutine {
                !widens_strips_ && !copies_strips_ &&
                (problem_.rows + problem_.columns) * terms * step_bytes() <= cpu.l1_bytes / 2;
     // One row of bytes leaves the loads so free that the hardware keeps ahead of them by itself.
-    const bool fetches_b =
-        tiling_.row_tiles() > 1 || (b_bytes > cpu.l3_bytes / 8 && (problem_.rows > 1 || arithmetic().word_terms() < 4));
+    const bool fetches_b = tiling_.row_tiles() > 1 || (b_bytes > cpu.l3_bytes / (step_.is_repeated ? 1 : 8) &&
+                                                       (problem_.rows > 1 || arithmetic().word_terms() < 4));
     order_ = repeats_ || widens_strips_ || copies_strips_ || arithmetic().chunk   ? Product::Order::columns_first
              : b_bytes <= cpu.l1_bytes / 2 && depth_blocks_ == 1                  ? Product::Order::rows_first
              : (problem_.layout.b_padded || problem_.layout.as_dots) && fetches_b ? Product::Order::streaming
@@ -216,7 +219,7 @@ class Contraction final : public TaskRoutine {
     // A loop runs tasks in the opposite order at every other turn, so of weights that overflow a cache, it keeps some.
     if (step_.is_repeated && b_bytes > cpu.l2_bytes / 2 * threads)
       column_parts_ =
-          std::clamp(round_up(ceil_div(b_bytes, cpu.l2_bytes / 8), threads), column_parts_, tiling_.column_tiles());
+          std::clamp(round_up(ceil_div(b_bytes, cpu.l2_bytes / 4), threads), column_parts_, tiling_.column_tiles());
 
     // Threads split the larger operand, so that each reads only its share of it.
     outer_parts_ = std::min(outer_count_, wanted);

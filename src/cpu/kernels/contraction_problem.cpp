@@ -73,6 +73,10 @@ Problem matmul_problem(const ops::Step& step) {
   }
   problem.strides = {in_bytes(a.strides, a.dtype), in_bytes(replaced(b.strides, 3U << (last - 1), 0), b.dtype)};
   merge_rows(problem, step);
+  // The second cache delivers one panel, a line at a time, half as fast again as several side by side.
+  layout.takes_turns = step.is_repeated && b.packed && problem.rows == 1 && arithmetic.a == f32 &&
+                       arithmetic.b == f32 && machine().vector_bytes == cache_line &&
+                       element_count(b.shape) * size_of(f32) <= machine().l2_bytes * 5 / 4;
   return problem;
 }
 

@@ -110,7 +110,8 @@ class Generator {
       return matrices_->finish(streams);
     }
     sums_.clear();
-    for (int i = 0; i < rows_ * vectors_ && !arithmetic_.chunk && !layout_.as_dots; ++i)
+    const int count = layout_.takes_turns ? Spec::unroll : rows_ * vectors_;
+    for (int i = 0; i < count && !arithmetic_.chunk && !layout_.as_dots; ++i)
       sums_.push_back(b_.variable(b_.constant(arithmetic_.sum_type(), 0)));
 
     if (arithmetic_.chunk) {
@@ -125,6 +126,8 @@ class Generator {
         sum_over_depth(a, rows, b);
       });
     }
+
+    for (int i = 1; i < count && layout_.takes_turns; ++i) b_.update(sums_[0], Op::add, sums_[0], sums_[i]);
 
     std::vector<Epilogue::Slot> slots;
     for (int row = 0; row < rows_; ++row)
@@ -207,6 +210,7 @@ class Generator {
                          layout_.b_padded ? lanes_ : lanes_of(vector % vectors_));
     };
     const auto multiply = [&](int cell, Reg x, Reg y) {
+      if (layout_.takes_turns) cell = k % Spec::unroll;
       if (arithmetic_.word_terms() == 1)
         b_.update(sums_[cell], Op::fma, y, x, sums_[cell]);
       else
@@ -266,7 +270,7 @@ KernelPointer tile_kernel(const ProductLayout& layout, const Spec& spec) {
       << layout.epilogue << layout.arithmetic << spec.rows << spec.has_short << spec.wide_columns << spec.narrow_columns
       << (spec.depth > Spec::most_fixed_depth ? ~(spec.depth % Spec::unroll) : spec.depth) << spec.rows_first
       << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams << spec.prefetches_nearby
-      << spec.on_matrices << spec.prefetch_pitch << layout.b_column_stride << layout.as_dots;
+      << spec.on_matrices << spec.prefetch_pitch << layout.b_column_stride << layout.as_dots << layout.takes_turns;
   for (int64_t bytes : spec.repeat_prefetches) key << bytes;
   return cached_kernel(text("tile_{}x{}", spec.rows, std::max(spec.wide_columns, spec.narrow_columns)), key,
                        [&](Builder& builder) { Generator(builder, layout, spec).run(); });

@@ -28,6 +28,8 @@ struct ProductLayout {
   /// or else they are DotTiles.
   int64_t b_column_stride = 1;
   bool as_dots = false;
+  /// For a tile of one vector: the steps of the depth add to several sums in turn, so that none waits for the last.
+  bool takes_turns = false;
 
   /// Gives B the strides of packed panels.
   void use_panels(int64_t depth) {
