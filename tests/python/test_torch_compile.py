@@ -196,3 +196,191 @@ def test_bad_options():
         compiled(lambda x: x + 1, frozen=True)(torch.ones(2))
     with pytest.raises(Exception, match="no mode 'max-autotune'"):
         torch.compile(lambda x: x + 1, backend="kiln", mode="max-autotune")(torch.ones(2))
+
+
+@pytest.mark.parametrize(("dynamic", "layout"), [(False, torch.contiguous_format), (True, torch.channels_last)])
+def test_gradients_of_a_convolutional_network(dynamic, layout):
+    model = small_cnn().to(memory_format=layout)
+    forward = compiled(model, dynamic)
+    for batch, height in [(4, 20), (5, 27)][: 1 + dynamic]:
+        assert_learns_as_float64(model, forward, torch.randn(batch, 3, height, 17).contiguous(memory_format=layout))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_gradients_of_attention(dynamic):
+    model = Block()
+    forward = compiled(model, dynamic)
+    for batch, length in [(3, 19), (4, 40)][: 1 + dynamic]:
+        assert_learns_as_float64(model, forward, torch.randn(batch, length, 64))
+
+
+@pytest.mark.parametrize("form", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_each_form_of_attention(place, form, masked):
+    if form not in ("FLASH_ATTENTION", "MATH") if place == "cpu" else masked and form == "FLASH_ATTENTION":
+        pytest.skip("PyTorch has no such kernel")
+    qkv = [torch.randn(2, 3, 40, 64, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+    wide, mask = [each.detach().double().requires_grad_() for each in qkv], torch.rand(2, 1, 40, 40) > 0.3
+
+    def function(*qkv):
+        return functional.scaled_dot_product_attention(*qkv, mask if masked else None, is_causal=not masked)
+
+    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, form)):
+        found = gradients(compiled(function), qkv, *qkv)
+        with torch.no_grad():
+            assert_close(compiled(function)(*qkv), found[0], 2e-2)
+    assert_close(found, gradients(function, wide, *wide), 5e-2)
+
+
+@pytest.mark.parametrize("form", ["flash", "efficient", "cudnn"])
+def test_cudas_forms_of_attention_trace_and_run_anywhere(form):
+    """Kiln runs all of them, so only their shape functions are needed."""
+    operator = getattr(torch.ops.aten, f"_scaled_dot_product_{form}_attention")
+    qkv = [torch.randn(2, 3, 40, 64, dtype=torch.float16, requires_grad=True) for _ in range(3)]
+    wide, extra = [each.detach().double().requires_grad_() for each in qkv], () if form == "flash" else (None, True)
+    found = gradients(compiled(lambda *qkv: operator(*qkv, *extra, is_causal=True, scale=0.2)[0]), qkv, *qkv)
+    exact = gradients(lambda: functional.scaled_dot_product_attention(*wide, is_causal=True, scale=0.2), wide)
+    assert_close(found, exact, 1e-2)
+
+
+def test_cudnns_batch_norm():
+    x, scale, shift = (torch.randn(shape, requires_grad=True) for shape in [(4, 3, 5, 5), 3, 3])
+    ours, theirs = ([torch.zeros(3), torch.ones(3)] for _ in range(2))
+    function = compiled(lambda: torch.cudnn_batch_norm(x, scale, shift, *ours, True, 0.1, 1e-5)[0])
+    expected = gradients(lambda: functional.batch_norm(x, *theirs, scale, shift, True), (x, scale, shift))
+    assert_close(gradients(function, (x, scale, shift)), expected)
+    assert_close(ours, theirs)
+
+
+def test_cpu_memory_is_reused_once_it_is_free(place):
+    if place != "cpu":
+        pytest.skip("PyTorch does this itself on CUDA")
+    x, function = torch.randn(300, 300, requires_grad=True), compiled(lambda x, factor: x * factor)
+    first, second = function(x, torch.tensor(2.0)), function(x, torch.tensor(3.0))
+    kept, address = first.detach()[1], second.data_ptr()
+    del first, second
+    assert function(x, torch.tensor(4.0)).data_ptr() == address
+    kiln.torch.empty_cache()
+    assert_close(kept, x[1] * 2)
+
+
+@pytest.mark.parametrize(("make", "shape"), [(small_cnn, (8, 3, 20, 17)), (Block, (3, 24, 64))])
+def test_autocast(place, make, shape):
+    model = make()
+    forward = torch.autocast(place, torch.bfloat16)(compiled(model))
+    assert_learns_as_float64(model, forward, torch.randn(shape), tolerance=0.25 if make is small_cnn else 0.03)
+    assert forward(torch.randn(shape)).dtype == torch.autocast(place, torch.bfloat16)(model)(torch.randn(shape)).dtype
+
+
+def test_saved_tensors_keep_kilns_layout():
+    model, saved = small_cnn(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        compiled(model)(torch.randn(4, 3, 20, 17))
+    images = [each for each in saved if each.ndim == 4 and each.shape[:2] == (4, 16) and each.is_floating_point()]
+    assert images
+    assert all(each.is_contiguous(memory_format=torch.channels_last) for each in images)
+
+
+def test_pytorch_may_read_what_kiln_saved():
+    class Mixed(nn.Conv2d):
+        def forward(self, x):
+            y = super().forward(x).exp()
+            return (y.flatten(1) + 1).lgamma() + y.flatten(1).sin()
+
+    model = Mixed(8, 16, 3)
+    assert_learns_as_float64(model, compiled(model, fallback=True), torch.randn(2, 8, 7, 7))
+
+
+def test_dropout():
+    x = torch.ones(200, 100, requires_grad=True)
+    function = compiled(lambda x: (functional.dropout(x, 0.25), functional.dropout(x, 0.25)))
+    torch.manual_seed(5)
+    first, second = function(x)
+    assert_close(first.unique(), torch.tensor([0, 4 / 3]))
+    assert abs((first == 0).float().mean() - 0.25) < 0.02
+    assert abs(((first == 0) & (second == 0)).float().mean() - 0.0625) < 0.01
+    assert_close(torch.autograd.grad(first.sum(), x)[0], first)
+    assert not torch.equal(function(x)[0], first)
+    torch.manual_seed(5)
+    assert torch.equal(function(x)[0], first)
+
+
+def test_checkpointing():
+    model = Block()
+    forward = compiled(lambda x: torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False))
+    assert_learns_as_float64(model, forward, torch.randn(2, 10, 64))
+
+
+def test_streams_and_graphs(place):
+    if place == "cpu":
+        pytest.skip("only CUDA has them")
+    model, x, stream = small_cnn(), torch.randn(4, 3, 20, 17), torch.cuda.Stream()
+    forward, graph = compiled(model), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        forward(x).square().sum().backward()
+        torch.cuda._sleep(200_000_000)
+        late = forward(x.normal_()).detach()
+        assert_close(late, model(x))
+    model.zero_grad()
+    with torch.cuda.graph(graph, stream=stream):
+        forward(x).square().sum().backward()
+    x.normal_()
+    graph.replay()
+    expected = torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+    assert_close([parameter.grad for parameter in model.parameters()], expected, 1e-3)
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+
+        def layer(inputs, kernel, stride):
+            return nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs)
+
+        self.branch = nn.Sequential(*layer(inputs, 3, outputs // inputs), nn.ReLU(True), *layer(outputs, 3, 1))
+        self.shortcut = nn.Sequential(*layer(inputs, 1, 2) if inputs != outputs else ())
+
+    def forward(self, x):
+        return (self.branch(x) + self.shortcut(x)).relu_()
+
+
+def resnet18():
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    stem = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
+    return nn.Sequential(*stem, *map(Residual, widths, widths[1:]), *head), torch.randn(8, 3, 40, 40), torch.arange(8)
+
+
+class Gpt(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places = nn.Embedding(50, 64), nn.Embedding(24, 64)
+        self.blocks = nn.Sequential(Block(), Block(), nn.LayerNorm(64))
+
+    def forward(self, tokens):
+        x = self.blocks(self.words(tokens) + self.places(torch.arange(tokens.shape[1])))
+        return (x @ self.words.weight.t() / 8).flatten(0, 1)
+
+
+def gpt():
+    text = torch.randint(50, (4, 25))
+    return Gpt(), text[:, :-1], text[:, 1:].flatten()
+
+
+@pytest.mark.parametrize(("make", "rate"), [(resnet18, 1e-4), (gpt, 0.15)])
+def test_fifty_steps_follow_eager(make, rate):
+    model, x, labels = make()
+
+    def losses(model, wrap):
+        loss_of = wrap(lambda: functional.cross_entropy(model(x), labels))
+        optimizer = torch.optim.SGD(model.parameters(), rate, 0.9, fused=True)
+        for _ in range(50):
+            optimizer.zero_grad()
+            (loss := loss_of()).backward()
+            optimizer.step()
+            yield loss.item()
+
+    ours, theirs = list(losses(copy.deepcopy(model), compiled)), list(losses(model, lambda function: function))
+    assert theirs[-1] < theirs[0] / 4
+    assert ours == pytest.approx(theirs, rel=0.03 if make is resnet18 else 1e-3)

@@ -9,12 +9,13 @@ import torch._inductor.inductor_prims  # Dynamo writes these operators into opti
 from torch._dynamo.backends.common import aot_autograd
 
 from kiln._errors import Error
-from kiln.torch import _elementwise, _gradients, _layers, _movement, _reductions  # noqa: F401
+from kiln.torch import _attention, _elementwise, _gradients, _layers, _movement, _reductions  # noqa: F401
 from kiln.torch._compiler import Compiler
 from kiln.torch._lowering import RULES
+from kiln.torch._memory import empty_cache
 from kiln.torch._region import Options, profile
 
-__all__ = ["backend", "operators", "profile"]
+__all__ = ["backend", "empty_cache", "operators", "profile"]
 
 
 def backend(

@@ -24,6 +24,13 @@ def _boxed(module: torch.fx.GraphModule) -> Callable[[list[Any]], Any]:
     return run
 
 
+def _skip_aliases(joint: torch.fx.Graph) -> None:
+    """Autograd saves results through these, and a saved view would tie its base to the traced layout."""
+    for node in joint.nodes:
+        if node.target in (aten.detach.default, aten.alias.default):
+            node.replace_all_uses_with(node.args[0], lambda user: user.op != "output")
+
+
 def _drop_unread_tensors(joint: torch.fx.Graph) -> None:
     """What a backward operator takes but does not read should not be saved for it."""
     for node, refusal in refusals(joint).items():
@@ -68,6 +75,7 @@ class Compiler:
     def partition(self, joint: torch.fx.GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> Any:
         if self._options.freeze:
             log.warning("Kiln freezes nothing in a graph that records gradients; run it under torch.no_grad()")
+        _skip_aliases(joint.graph)
         _drop_unread_tensors(joint.graph)
         forward, backward = min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **options

@@ -1,4 +1,4 @@
-"""Rules for ATen's products, windows, norms and attention."""
+"""Rules for ATen's products, windows and norms."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -143,12 +143,3 @@ def _running_batch_norm(
         x, scale, shift, running_mean, running_variance, False, momentum, epsilon
     )
     return y, mean, _inverse_deviation(variance, epsilon), *new
-
-
-@lowers("_scaled_dot_product_flash_attention_for_cpu")
-def _cpu_attention(
-    call: Call, q: Value, k: Value, v: Value, dropout: float, causal: bool, mask: Value | None, scale: float | None
-) -> tuple[Value | None, ...]:
-    require(dropout == 0, "it has dropout")
-    require(all(user.args[1] == 0 for user in call.node.users), "its log-sum-exp is used")
-    return kiln.attention(q, k, v, mask, causal, scale), None

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 import kiln
 from kiln import Size, Value
-from kiln.torch._lowering import Call, cast, example, lowers, require, static_shape
+from kiln.torch._lowering import Call, cast, example, expression, lowers, require, static_shape
 
 _FAR = 2**62  # Past the end of any axis.
 
@@ -59,6 +61,39 @@ def _split(_: Call, x: Value, sizes: Sequence[Any], axis: int) -> list[Value]:
         parts.append(kiln.slice(x, axis, start, start + size))
         start = start + size
     return parts
+
+
+def _memory_order(tensor: Any) -> list[int]:
+    """The axes of a tensor without gaps, outermost first."""
+    sizes, strides = list(map(expression, tensor.shape)), list(map(expression, tensor.stride()))
+    order, step = [axis for axis, size in enumerate(sizes) if size == 1], 1
+    while len(order) < tensor.ndim:
+        inner = [axis for axis, stride in enumerate(strides) if stride == step and axis not in order]
+        require(inner, "a tensor has gaps or overlaps")
+        order.insert(0, inner[0])
+        step *= sizes[inner[0]]
+    return order
+
+
+def _same_memory(call: Call, x: Value, traced: Any, result: Any) -> Value:
+    """x as another tensor of the same elements, as channels-last pooling and its gradient ask for."""
+    places = {(expression(each.storage_offset()), expression(each.numel())) for each in (traced, result)}
+    require(len(places) == 1, "it sees other elements than its argument's")
+    order, shape = _memory_order(result), call.shape_of(result)
+    flat = kiln.transpose(x, _memory_order(traced))
+    return kiln.transpose(kiln.reshape(flat, [shape[axis] for axis in order]), _inverse(order))
+
+
+@lowers("as_strided")
+def _as_strided(call: Call, x: Value, *_layout: Any) -> Value:
+    return _same_memory(call, x, example(call.node.args[0]), call.results[0])
+
+
+@lowers("as_strided_scatter")
+def _as_strided_scatter(call: Call, _x: None, part: Value, *_layout: Any) -> Value:
+    whole, _, *layout = torch.fx.node.map_arg(call.node.args, example)
+    with whole.fake_mode:
+        return _same_memory(call, part, whole.as_strided(*layout), whole)
 
 
 @lowers("flip")

@@ -18,6 +18,7 @@ from torch.utils._sympy.printers import PythonPrinter
 import kiln
 from kiln import Error
 from kiln.torch._lowering import SIZE_BIAS, SYMBOLIC, Builder, example, expression
+from kiln.torch._memory import pooled
 
 log = logging.getLogger("kiln.torch")
 _profiles: list[list[kiln.Step]] = []
@@ -91,11 +92,13 @@ class Region:
         free: Collection[Node],
         frozen: Collection[Node],
         is_inlined: Callable[[Node], bool],
+        trains: bool,
         options: Options,
     ) -> None:
         self.__name__ = "kiln_region"
         self._nodes, self._results, self._is_inlined = nodes, [*outputs, *updates], is_inlined
         self._device, self._options = device, options
+        self._empty = pooled if trains and device.type == "cpu" else torch.empty_strided
         self._free = [i for i, node in enumerate(outputs) if node in free]
         self._orders: dict[int, Sequence[int]] | None = None if self._free else {}
         self._programs: dict[tuple[int, ...], kiln.Program] = {}
@@ -183,7 +186,7 @@ class Region:
             self._orders = {i: orders[i] for i in self._free}
             self._prepare.cache_clear()
             _, layouts = self._prepare(symbols)
-        outputs = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
+        outputs = [self._empty(shape, strides, dtype=dtype, device=device) for shape, strides, dtype in layouts]
         targets = [*outputs, *tensors[self._read : self._written]]
         if _profiles:
             _profiles[-1].extend(kiln.Step(*step) for step in program._handle.profile(inputs, targets))

@@ -29,7 +29,7 @@ class Splitter:
 
     Kiln's nodes wait until PyTorch needs one of their results, and then become a region. Views and arithmetic on sizes
     belong to neither side: they are repeated wherever they are read, so that a view is never copied.
-    `free` names the tensors that pass from a forward graph to its backward graph in a layout of Kiln's choice.
+    In training, `free` names the tensors that pass from the forward graph to the backward one, in any layout.
     """
 
     def __init__(
@@ -37,17 +37,20 @@ class Splitter:
         module: torch.fx.GraphModule,
         options: Options,
         *,
-        free: Collection[str] = (),
+        free: Collection[str] | None = None,
         frozen: Collection[Node] = (),
     ) -> None:
         self._module, self._options, self._frozen = module, options, frozen
+        self._trains = free is not None
         self._graph = torch.fx.Graph()
         self._placed: dict[Node, Node] = {}
         self._restrided: dict[Node, Node] = {}
         self._symbols: dict[Any, Node] = {}
         self._waiting: dict[Node, torch.device] = {}
         self._refusals = refusals(module.graph)
-        self._free = {node for node in module.graph.nodes if node.name in free and torch.is_tensor(example(node))}
+        self._free = {
+            node for node in module.graph.nodes if node.name in (free or ()) and torch.is_tensor(example(node))
+        }
         self._left: collections.Counter[str] = collections.Counter()
 
     def run(self) -> torch.fx.GraphModule:
@@ -178,6 +181,7 @@ class Splitter:
             free=self._free,
             frozen=self._frozen,
             is_inlined=self._is_inlined,
+            trains=self._trains,
             options=self._options,
         )
         arguments = (tuple(self._symbols.values()), *map(self._as_it_lies, region.arguments))

@@ -37,7 +37,8 @@ def _signature(argument: Any) -> Any:
     if isinstance(traced, list | tuple):
         return tuple(map(_signature, traced))
     if torch.is_tensor(traced) and traced.layout == torch.strided:
-        return traced.dtype, traced.device, traced.is_neg(), *map(expression, (*traced.shape, *traced.stride()))
+        layout = *traced.shape, *traced.stride(), traced.storage_offset()
+        return traced.dtype, traced.device, traced.is_neg(), *map(expression, layout)
     return type(traced), expression(traced)
 
 
@@ -68,8 +69,7 @@ def refusals(graph: torch.fx.Graph) -> dict[Node, str | None]:
         is_offset = any(expression(each.storage_offset()) != 0 for each in tensors_in(example(node)))
         if is_offset and not is_view(node) and any("as_strided" in str(user.target) for user in node.users):
             return "its result's place in memory is read"
-        used = frozenset(user.args[1] for user in node.users if user.target is operator.getitem)
-        key = node.target, _signature(read_arguments(node)), _signature(node), used
+        key = node.target, _signature([*node.args, *node.kwargs.items()]), _signature(node)
         if key not in verdicts:
             verdicts[key] = None
             try:
