@@ -3,6 +3,7 @@
 
 #include "base/errors.hpp"
 #include "base/executor.hpp"
+#include "base/resources.hpp"
 #include "cpu/machine.hpp"
 #include "gpu/opencl/driver.hpp"
 
@@ -77,6 +78,7 @@ std::vector<std::pair<std::string, std::string>> system_info() {
       {"caches",
        text("L1 {} KiB, L2 {} KiB, L3 {} KiB", machine.l1_bytes >> 10, machine.l2_bytes >> 10, machine.l3_bytes >> 10)},
       {"threads", std::to_string(default_executor().concurrency())},
+      {"memory", text("{} MiB", resources().bytes >> 20)},
   };
   std::string names;
   for (const Device device : survey(lines)) names += (names.empty() ? "" : ", ") + device.name();

@@ -3,6 +3,9 @@
 #include <omp.h>
 #include <pthread.h>
 
+#include "base/resources.hpp"
+#include "base/settings.hpp"
+
 namespace kiln {
 namespace {
 
@@ -11,7 +14,9 @@ bool is_forked_child = false;
 
 class OpenMpExecutor final : public Executor {
  public:
-  int concurrency() const override { return is_forked_child ? 1 : omp_get_max_threads(); }
+  int concurrency() const override {
+    return is_forked_child ? 1 : static_cast<int>(std::min<int64_t>(omp_get_max_threads(), most_));
+  }
 
   void run(int count, Task task) override {
     if (is_forked_child) {
@@ -21,6 +26,10 @@ class OpenMpExecutor final : public Executor {
 #pragma omp parallel num_threads(count)
     for (int index = omp_get_thread_num(); index < count; index += omp_get_num_threads()) task(index);
   }
+
+ private:
+  /// OpenMP's own default follows the affinity mask, but knows nothing of a container's quota.
+  const int64_t most_ = settings().has_thread_count ? INT64_MAX : resources().cores;
 };
 
 }  // namespace

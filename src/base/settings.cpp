@@ -19,21 +19,26 @@ std::string cache_folder() {
   return variable("HOME").empty() ? "" : variable("HOME") + "/.cache/kiln";
 }
 
-int64_t cache_bytes() {
-  const std::string given = variable("KILN_CACHE_MB");
+int64_t bytes_in(const char* name, double fallback_megabytes) {
+  const std::string given = variable(name);
   char* end = nullptr;
   const double megabytes = std::strtod(given.c_str(), &end);
   const bool is_size = !given.empty() && *end == '\0' && megabytes >= 0;
-  return static_cast<int64_t>((is_size ? std::min(megabytes, 1e12) : 1024) * (1 << 20));
+  return static_cast<int64_t>((is_size ? std::min(megabytes, 1e12) : fallback_megabytes) * (1 << 20));
 }
 
 }  // namespace
 
 const Settings& settings() {
   // Never destroyed: other threads may still run programs while the process exits.
-  static const Settings* const read = new Settings{variable("KILN_ISA"),  is_on(variable("KILN_VERBOSE")),
-                                                   variable("KILN_DUMP"), is_on(variable("KILN_PERF")),
-                                                   cache_folder(),        cache_bytes()};
+  static const Settings* const read = new Settings{variable("KILN_ISA"),
+                                                   is_on(variable("KILN_VERBOSE")),
+                                                   variable("KILN_DUMP"),
+                                                   is_on(variable("KILN_PERF")),
+                                                   cache_folder(),
+                                                   bytes_in("KILN_CACHE_MB", 1024),
+                                                   bytes_in("KILN_MEMORY_MB", 0),
+                                                   !variable("OMP_NUM_THREADS").empty()};
   return *read;
 }
 

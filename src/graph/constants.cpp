@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/memory.hpp"
+#include "base/resources.hpp"
 #include "graph/plan.hpp"
 #include "graph/scans.hpp"
 #include "ops/bundle.hpp"
@@ -97,6 +98,12 @@ class Preparer {
     const std::vector<ops::Argument> arguments = network_.arguments_of(node);
     const ops::TensorType type = node.op->infer(arguments);
     if (element_count(type.shape) == 0) return {type.dtype, type.shape};
+    // A broadcast takes no memory, so a small model could otherwise ask for years of work on one.
+    for (const ops::Argument& argument : arguments)
+      if (element_count(argument.shape) > resources().bytes)
+        fail(Error::Kind::out_of_memory,
+             "out of memory: a constant of shape {} is larger than the {} bytes that Kiln may use", argument.shape,
+             resources().bytes);
     ops::Schedule schedule;
     ops::Field field = lower_on_constants(schedule, *node.op, arguments, type);
     // A view of a large constant stays a view, and so does a broadcast. Small ones are read as row-major lists.
