@@ -152,6 +152,12 @@ class Rewriter {
     return {};
   }
 
+  /// Whether a node is a view of an input or of a concat, so that no step could scale it in passing.
+  bool is_only_moved(int id) const {
+    while (node(id).op && node(id).op->copies(0) && !node(id).op->joined_axis()) id = input(id, 0);
+    return !node(id).op || node(id).op->joined_axis();
+  }
+
   /// matmul(softmax(f(matmul(q, k'))), v), for any elementwise f.
   Value attention_at(int id) {
     if (!node(id).as<ops::MatrixProduct>() || !is_read_once(input(id, 0))) return {};
@@ -170,12 +176,18 @@ class Rewriter {
     const std::vector<int> path = path_to_product(input(weights, 0));
     if (path.empty()) return {};
 
-    const Value transposed_keys = copies_[input(path.back(), 1)];
+    // Exporters scale the keys, which for cached ones would take a pass over the cache. The scores are scaled instead.
+    const int keys = input(path.back(), 1);
+    const bool is_scaled =
+        is(keys, "mul") && is_only_moved(input(keys, 0)) && node(input(keys, 1)).type.shape.size() < 2;
+    const std::optional<double> key_scale = is_scaled ? number(input(keys, 1)) : std::nullopt;
+    const Value transposed_keys = copies_[key_scale ? input(keys, 0) : keys];
     Dims swap = identity_order(transposed_keys.rank());
     std::swap(swap[swap.size() - 2], swap.back());
     std::vector<Value> inputs = {copies_[input(path.back(), 0)], transpose(transposed_keys, swap),
                                  copies_[input(id, 1)]};
     expr::Expr score = nest.score.load(0, f32);
+    if (key_scale) score = score * *key_scale;
     for (int i = static_cast<int>(path.size()) - 2; i >= 0; --i) {
       std::vector<expr::Expr> operands;
       for (int operand : node(path[i]).inputs) {

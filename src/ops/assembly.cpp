@@ -38,6 +38,7 @@ class Concat final : public Operator {
     const int axis = resolve_axis(axis_, shape.size());
     const Field* largest =
         *std::ranges::max_element(lowering.fields, {}, [&](const Field* part) { return part->shape[axis]; });
+    if (largest->shape == shape) return *largest;  // Exported caches begin as a concat onto nothing.
     const Access whole = lowering.schedule.result(dtype, shape, lowering.schedule.natural_order(*largest));
     Access slot = whole;
     for (const Field* part : lowering.fields) {

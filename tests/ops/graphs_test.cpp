@@ -90,6 +90,14 @@ TEST(Fusion, SpelledOutAttention) {
   });
 }
 
+TEST(Fusion, ExportedAttentionOverACache) {
+  const Dims cache = {2, 3, 19, 16};
+  expect_one_step("attention", {{2, 3, 1, 16}, cache, cache}, {{2, 3, 0, 16}}, [](const auto& x) {
+    const auto keys = transpose(concat({x[3], x[1]}, 2), {0, 1, 3, 2}) * 0.25;
+    return matmul(softmax(matmul(x[0], keys)), concat({x[3], x[2]}, 2));
+  });
+}
+
 TEST(Graphs, OneProgramAtManySizes) {
   for_each_seed(3, [](Random& random) {
     Arrays inputs = {random.array(f32, {1, 1, 24}), random.array(f32, {24, 24}), random.array(f32, {24})};
