@@ -151,8 +151,8 @@ const Converters& converters() {
     Converters merged;
     for (const auto family :
          {elementwise_converters, movement_converters, control_converters, selection_converters, recurrent_converters,
-          generator_converters, reduction_converters, normalization_converters, window_converters, product_converters,
-          attention_converters, quantization_converters})
+          generator_converters, reduction_converters, normalization_converters, window_converters, sampling_converters,
+          spectrum_converters, product_converters, attention_converters, quantization_converters})
       merged.merge(family());
     return merged;
   }();

@@ -118,6 +118,8 @@ Converters generator_converters();
 Converters reduction_converters();
 Converters normalization_converters();
 Converters window_converters();
+Converters sampling_converters();
+Converters spectrum_converters();
 Converters product_converters();
 Converters attention_converters();
 Converters quantization_converters();

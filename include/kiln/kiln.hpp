@@ -13,6 +13,7 @@
 #include <kiln/program.hpp>
 #include <kiln/quantization.hpp>
 #include <kiln/recurrent.hpp>
+#include <kiln/sampling.hpp>
 #include <kiln/selection.hpp>
 #include <kiln/tensor.hpp>
 #include <kiln/training.hpp>

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "ops/cubic.hpp"
 #include "ops/indexing.hpp"
 #include "ops/taps.hpp"
 
@@ -9,6 +10,7 @@ namespace {
 
 using expr::Expr;
 using Coordinates = Resampling::Coordinates;
+using Mode = Resampling::Mode;
 using Rounding = Resampling::Rounding;
 
 /// Where each output of one axis lies among its inputs.
@@ -58,14 +60,48 @@ struct AxisSampler {
     return weights;
   }
 
+  /// By how much the filter is widened.
+  double stretch() const { return resampling.antialias ? std::max(denominator / numerator, 1.0) : 1; }
+  /// Whether an output may read more than its two nearest inputs.
+  bool is_wide() const { return resampling.mode == Mode::cubic || (resampling.mode == Mode::linear && stretch() > 1); }
+
+  double filter(double distance) const {
+    const double a = resampling.cubic_coefficient;
+    if (resampling.mode == Mode::linear) return std::max(1 - distance, 0.0);
+    return distance <= 1 ? cubic_near(distance, a) : distance < 2 ? cubic_far(distance, a) : 0;
+  }
+
+  std::vector<Links::Link> inputs_of(int64_t output, int64_t reach) const {
+    if (resampling.mode == Mode::nearest) return {{nearest(output)}};
+    const double x = is_wide() ? coordinate(output) : clamped(output);
+    const int64_t below = std::llround(std::floor(x));
+    std::vector<Links::Link> list;
+    double total = 0;
+    for (int64_t input = below + 1 - reach; input <= below + reach; ++input) {
+      const int64_t inside = std::clamp<int64_t>(input, 0, from - 1);
+      const double weight = filter(std::abs(static_cast<double>(input) - x) / stretch());
+      if (weight == 0 || (resampling.exclude_outside && input != inside)) continue;
+      list.push_back({inside, weight});
+      total += weight;
+    }
+    for (Links::Link& link : list) link.weight /= total;
+    return list;
+  }
+
+  Links inputs_of_outputs() const {
+    const double reach = std::ceil(stretch() * (resampling.mode == Mode::cubic ? 2 : 1));
+    if (2 * reach * static_cast<double>(to) > 0x1p26)
+      unsupported("resizing an axis from {} to {} takes more than 2^26 weights", from, to);
+    Links links(axis, to);
+    for (int64_t i = 0; i < to; ++i) links.lists[i] = inputs_of(i, std::llround(reach));
+    return links;
+  }
+
   Links outputs_of_inputs() const {
     Links links(axis, from);
-    for (int64_t i = 0; i < to; ++i) {
-      const double x = resampling.mode == Resampling::Mode::nearest ? static_cast<double>(nearest(i)) : clamped(i);
-      const double upper = x - std::floor(x);
-      links.lists[static_cast<size_t>(x)].push_back({i, 1 - upper});
-      if (upper > 0) links.lists[static_cast<size_t>(x) + 1].push_back({i, upper});
-    }
+    const Links forward = inputs_of_outputs();
+    for (int64_t i = 0; i < to; ++i)
+      for (const auto& [input, weight] : forward.lists[i]) links.lists[input].push_back({i, weight});
     return links;
   }
 };
@@ -73,7 +109,7 @@ struct AxisSampler {
 /// Whether a vector of outputs finds its inputs in one vector, with one load for each corner.
 bool reads_runs(std::span<const AxisSampler> samplers, const Access& source) {
   const AxisSampler& inner = samplers.back();
-  return (samplers.size() == 1 || inner.resampling.mode == Resampling::Mode::nearest) &&
+  return (samplers.size() == 1 || inner.resampling.mode == Mode::nearest) &&
          source.strides[inner.axis] == 1 && inner.from >= 16 && inner.from < INT32_MAX && inner.rises_slowly();
 }
 
@@ -91,7 +127,7 @@ Field resample(Schedule& schedule, Field& x, std::span<const AxisSampler> sample
   std::vector<Neighbours> axes;
   Expr nearest;
   for (const AxisSampler& sampler : samplers) {
-    if (sampler.resampling.mode == Resampling::Mode::nearest) {
+    if (sampler.resampling.mode == Mode::nearest) {
       if (nearest.formula) lookup.move(nearest);
       nearest = lookup.offsets(sampler.axis, [&](int64_t i) { return sampler.nearest(i); });
       continue;
@@ -128,8 +164,7 @@ class Resize final : public Operator {
 
   TensorType infer(Arguments arguments) const override {
     const Argument &x = arguments[0], &amounts = arguments[1];
-    if (resampling_.mode == Resampling::Mode::linear && !is_float(x.dtype))
-      unsupported("linear resizing of {}", x.dtype);
+    if (resampling_.mode != Mode::nearest && !is_float(x.dtype)) unsupported("linear or cubic resizing of {}", x.dtype);
     require(amounts.shape == Dims{x.rank()}, "the sizes or scales have shape {}, expected [{}]", amounts.shape,
             x.rank());
     if (by_scales_) require_float(amounts.dtype, "the scales' type");
@@ -152,7 +187,12 @@ class Resize final : public Operator {
     const Source source = lowering.schedule.source(x, x.dtype);
     std::vector<AxisSampler> samplers =
         samplers_of(lowering.arguments, lowering.result.shape, memory_order(x.shape, source.strides));
-    const DType between_passes = resampling_.mode == Resampling::Mode::linear ? expr::compute_type(x.dtype) : x.dtype;
+    if (std::ranges::any_of(samplers, &AxisSampler::is_wide)) {
+      std::vector<Links> links(samplers.size(), {0, 0});
+      std::ranges::transform(samplers, links.begin(), &AxisSampler::inputs_of_outputs);
+      return weighted_sums(lowering.schedule, x, links);
+    }
+    const DType between_passes = resampling_.mode == Mode::linear ? expr::compute_type(x.dtype) : x.dtype;
     // Along the contiguous axis each element may be a separate load, so that axis has a pass of its own. So has any
     // axis past the third, which would double the loads again.
     while (samplers.size() > 3 || (samplers.size() > 1 && x.operands[0].strides[samplers.back().axis] == 1 &&

@@ -209,8 +209,8 @@ def test_one_error_lists_every_missing_operator() -> None:
         node("F", ["b"], ["c"], domain="local"),
         node("If", ["c"], ["y"], **branches),
     ]
-    model = make_model(nodes, X, functions=[make_function("F", [node("Bernoulli", ["a"], ["b"])])])
-    assert error_from(model, "unsupported").endswith('"Bernoulli", "Det", "StringSplit", "com.example.Magic"')
+    model = make_model(nodes, X, functions=[make_function("F", [node("Optional", ["a"], ["b"])])])
+    assert error_from(model, "unsupported").endswith('"Det", "Optional", "StringSplit", "com.example.Magic"')
 
 
 def test_paths_that_are_no_model(tmp_path: Path) -> None:

@@ -26,6 +26,7 @@ def ints(*values: int) -> Array:
     return np.array(values, np.int64)
 
 
+BOXES = np.float32([[0, 1, 5.5, 7], [-3, 2, 4, 12], [6.2, 3, 6.7, 3.1]])
 # Operator, opset, the first input's shape, the other inputs (constants), attributes.
 FORMS: list[tuple[str, int, tuple[int, ...], list[Array | None], dict[str, Any]]] = [
     ("Softmax", 11, (2, 3, 4), [], {}),
@@ -45,6 +46,18 @@ FORMS: list[tuple[str, int, tuple[int, ...], list[Array | None], dict[str, Any]]
     ("Upsample", 9, (1, 2, 3, 4), [np.float32([1, 1, 2, 3])], {}),
     ("Resize", 10, (1, 2, 3, 4), [np.float32([1, 1, 2, 2])], {"mode": "linear"}),
     ("Resize", 11, (1, 2, 3, 4), [np.float32([]), np.float32([]), ints(1, 2, 5, 7)], {"mode": "linear"}),
+    ("Resize", 19, (1, 2, 9, 7), [None, None, ints(1, 2, 5, 17)], {"mode": "cubic"}),
+    ("GridSample", 16, (2, 3, 5, 4), [floats(2, 6, 7, 2)], {"mode": "bilinear", "padding_mode": "reflection"}),
+    (
+        "RoiAlign",
+        10,
+        (2, 3, 9, 8),
+        [BOXES, ints(1, 0, 1)],
+        {"output_height": 2, "output_width": 3, "sampling_ratio": 2},
+    ),
+    ("RoiAlign", 16, (2, 3, 9, 8), [BOXES, ints(1, 0, 1)], {"output_height": 3, "spatial_scale": 0.9}),
+    ("DFT", 20, (2, 12, 3, 2), [np.array(15), np.array(1)], {"inverse": 1}),
+    ("STFT", 17, (2, 50, 1), [np.array(4), floats(16)], {}),
     ("Flatten", 21, (2, 3, 4), [], {"axis": 3}),
     ("Tile", 13, (2, 3, 4), [ints(2, 1, 3)], {}),
     ("Trilu", 14, (2, 4, 5), [np.array(-1)], {}),
@@ -187,3 +200,22 @@ def test_more_specializations_than_are_kept_from_several_threads() -> None:
         np.testing.assert_array_equal(actual, x.max(axes, keepdims=True))
     with pytest.raises(kiln.Error, match=r'"axes" is s64 \[1, 1\]; expected s64 \[\?\]'):
         session.run(None, {"x": x, "axes": ints(0)[None]})
+
+
+def test_random_operators_have_their_distributions() -> None:
+    nodes = [
+        node("RandomNormalLike", ["x"], ["normal"], mean=2.0, scale=3.0),
+        node("RandomNormal", [], ["other"], shape=[200, 500]),
+        node("RandomUniformLike", ["x"], ["uniform"], low=-1.0, high=5.0, seed=4.0),
+        node("RandomUniform", [], ["same"], shape=[200, 500], low=-1.0, high=5.0, seed=4.0),
+        node("Bernoulli", ["x"], ["coin"]),
+        node("Multinomial", ["logits"], ["classes"], sample_size=100_000),
+    ]
+    outputs = [port(each.output[0], dtype=TensorProto.UNDEFINED) for each in nodes]
+    model = make_model(nodes, [port("x", [None, None])], outputs, {"logits": np.log(np.float32([[1, 6, 3]]))})
+    normal, other, uniform, same, coin, classes = open_model(model).run(None, {"x": np.full((200, 500), 0.3, "f4")})
+    np.testing.assert_allclose(np.quantile(normal, [0.02275, 0.15866, 0.5, 0.84134]), [-4, -1, 2, 5], atol=0.1)
+    assert abs(np.corrcoef(normal.flat, other.flat)[0, 1]) < 0.02
+    np.testing.assert_allclose(np.quantile(uniform, [0, 0.25, 1]), [-1, 0.5, 5], atol=0.05)
+    np.testing.assert_array_equal(uniform, same)
+    np.testing.assert_allclose([coin.mean(), *np.bincount(classes[0]) / 100_000], [0.3, 0.1, 0.6, 0.3], atol=0.01)

@@ -118,6 +118,36 @@ def test_pooling_and_resizing():
     )
 
 
+@pytest.mark.parametrize("shape", [(5, 13), (23, 40), (31, 3)])
+@pytest.mark.parametrize(("mode", "antialias"), [("cubic", False), ("cubic", True), ("linear", True)])
+def test_wide_filters(shape, mode, antialias):
+    x = torch.randn(2, 4, 31, 29)
+    wide = x.double().requires_grad_()
+    expected = functional.interpolate(wide, shape, mode="bi" + mode, antialias=antialias)
+    for image in (x, x.contiguous(memory_format=torch.channels_last), x.double()):
+        actual = kiln.resize(image, (2, 4, *shape), mode, antialias=antialias)
+        assert_close(actual.double(), expected, rtol=0, atol=1e-6 * x.abs().max())
+    assert_close(kiln.resize(x.half(), (2, 4, *shape), mode, antialias=antialias), expected.half(), rtol=0, atol=4e-3)
+    gradient = kiln.jit(lambda x: kiln.grad([kiln.resize(x, (2, 4, *shape), mode, antialias=antialias)], [x])[0])
+    assert_close(gradient(x), torch.autograd.grad(expected.sum(), wide)[0].float())
+
+
+@pytest.mark.parametrize("units", ["edges", "centres"])
+@pytest.mark.parametrize(("border", "padding"), [("zeros", "zeros"), ("edge", "border"), ("reflect", "reflection")])
+@pytest.mark.parametrize(("mode", "theirs"), [("nearest", "nearest"), ("linear", "bilinear"), ("cubic", "bicubic")])
+def test_grid_sample(mode, theirs, border, padding, units):
+    torch.manual_seed(0)
+    for spatial in [(7, 9), (1, 4)] if mode == "cubic" else [(7, 9), (3, 1, 5)]:
+        x, grid = torch.randn(2, 5, *spatial), 2 * torch.randn(2, *[6] * len(spatial), len(spatial))
+        expected = functional.grid_sample(x.double(), grid.double(), theirs, padding, units == "centres")
+        assert_close(kiln.grid_sample(x, grid, mode, border, units), expected.float(), rtol=0, atol=2e-5)
+    if mode != "nearest":
+        x, grid = x.double().requires_grad_(), grid.double().requires_grad_()
+        total = functional.grid_sample(x, grid, theirs, padding, units == "centres").sum()
+        gradients = kiln.jit(lambda x, grid: kiln.grad([kiln.grid_sample(x, grid, mode, border, units)], [x, grid]))
+        assert_close(gradients(x.detach(), grid.detach()), torch.autograd.grad(total, [x, grid]))
+
+
 def test_activations_have_the_same_defaults():
     x = torch.randn(50)
     for name in ("leaky_relu", "elu", "celu", "selu", "hard_sigmoid"):

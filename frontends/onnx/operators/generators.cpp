@@ -1,4 +1,6 @@
 // Operators that make a tensor from attributes, sizes or indices.
+#include <bit>
+#include <kiln/training.hpp>
 #include <numbers>
 
 #include "../node.hpp"
@@ -55,17 +57,58 @@ Value cosine_window(const Node& node, double a0, double a1, double a2) {
   return cast(a0 - a1 * cos(angle) + a2 * cos(angle * 2), node.dtype("output_datatype", f32));
 }
 
+/// One of a node's two streams of numbers from 0 up to 1. Without a seed, its place in the graph is one.
+Value uniform(const Node& node, const Sizes& shape, DType dtype, int stream = 0) {
+  const int64_t seed = node.has("seed") ? std::bit_cast<uint32_t>(static_cast<float>(node.number("seed")))
+                                        : -integer(node.graph(), 0).node() - 1;
+  return random_uniform(integer(node.graph(), 2 * seed + stream), shape, dtype);
+}
+
+Results convert_random(const Node& node) {
+  const bool is_like = node.type().ends_with("Like");
+  const Sizes shape = is_like ? Sizes(shape_of(node[0])) : Sizes(node.integers("shape"));
+  const DType dtype = node.dtype("dtype", is_like ? node[0].dtype() : f32);
+  if (!is_float(dtype)) invalid("its type is {}; expected a float type", name_of(dtype));
+  if (node.type().starts_with("RandomUniform"))
+    return uniform(node, shape, dtype) * (node.number("high", 1) - node.number("low", 0)) + node.number("low", 0);
+  // The Box-Muller transform.
+  const DType wide = dtype == f64 ? f64 : f32;
+  const Value radius = sqrt(log(1 - uniform(node, shape, wide)) * -2);
+  const Value normal = radius * cos(uniform(node, shape, wide, 1) * (2 * std::numbers::pi));
+  return cast(normal * node.number("scale", 1) + node.number("mean", 0), dtype);
+}
+
+Results convert_bernoulli(const Node& node) {
+  const Value chance = widen(node[0]);
+  return cast(less(uniform(node, shape_of(chance), chance.dtype()), chance), node.dtype("dtype", node[0].dtype()));
+}
+
+/// With Gumbel noise added, each class is the largest as often as its probability says.
+Results convert_multinomial(const Node& node) {
+  const Value logits = unsqueeze(widen(node.input(0, 2)), {1});
+  std::vector<Value> sizes = sizes_of(logits);
+  sizes[1] = integer(node.graph(), node.positive("sample_size", 1));
+  const Value noise = -log(-log(uniform(node, list_of(node.graph(), sizes), logits.dtype())));
+  return cast(argmax(logits + noise, 2), node.dtype("dtype", s32));
+}
+
 }  // namespace
 
 Converters generator_converters() {
   return {
+      {"Bernoulli", convert_bernoulli},
       {"BlackmanWindow", [](const Node& node) -> Results { return cosine_window(node, 0.42, 0.5, 0.08); }},
       {"Constant", convert_constant},
       {"ConstantOfShape", convert_constant_of_shape},
       {"EyeLike", convert_eye_like},
       {"HammingWindow", [](const Node& node) -> Results { return cosine_window(node, 25.0 / 46, 21.0 / 46, 0); }},
       {"HannWindow", [](const Node& node) -> Results { return cosine_window(node, 0.5, 0.5, 0); }},
+      {"Multinomial", convert_multinomial},
       {"OneHot", convert_one_hot},
+      {"RandomNormal", convert_random},
+      {"RandomNormalLike", convert_random},
+      {"RandomUniform", convert_random},
+      {"RandomUniformLike", convert_random},
       {"Range", convert_range},
       {"Shape", convert_shape},
       {"Size", [](const Node& node) -> Results { return product(node.graph(), sizes_of(node[0])); }},

@@ -107,7 +107,7 @@ Results convert_global_lp_pool(const Node& node) {
 }
 
 Resampling::Mode mode_of(const Node& node) {
-  return static_cast<Resampling::Mode>(node.choice("mode", {"nearest", "linear"}));
+  return static_cast<Resampling::Mode>(node.choice("mode", {"nearest", "linear", "cubic"}));
 }
 
 /// Also Resize, in opset 10.
@@ -118,7 +118,7 @@ Results convert_upsample(const Node& node) {
 
 Results convert_resize(const Node& node) {
   if (node.opset() < 11) return convert_upsample(node);
-  if (node.flag("antialias")) unsupported("antialias is not supported");
+
   // The choices are in the order of Resampling's.
   const Resampling resampling{
       mode_of(node),
@@ -126,7 +126,10 @@ Results convert_resize(const Node& node) {
           node.choice("coordinate_transformation_mode",
                       {"half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"})),
       static_cast<Resampling::Rounding>(
-          node.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"}))};
+          node.choice("nearest_mode", {"round_prefer_floor", "round_prefer_ceil", "floor", "ceil"})),
+      node.flag("antialias"),
+      node.flag("exclude_outside"),
+      node.number("cubic_coeff_a", -0.75)};
   const Value x = node[0];
   const auto for_all_axes = [&](const Value& list, std::vector<Value> entries) {
     const Dims axes = node.integers("axes");

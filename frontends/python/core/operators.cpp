@@ -6,6 +6,7 @@
 #include <kiln/decoding.hpp>
 #include <kiln/ops.hpp>
 #include <kiln/quantization.hpp>
+#include <kiln/sampling.hpp>
 #include <kiln/training.hpp>
 
 #include "bindings.hpp"
@@ -90,7 +91,16 @@ void bind_options(nb::module_& ops) {
       .value("same_lower", Window::Padding::same_lower);
   nb::enum_<Resampling::Mode>(ops, "Mode")
       .value("nearest", Resampling::Mode::nearest)
-      .value("linear", Resampling::Mode::linear);
+      .value("linear", Resampling::Mode::linear)
+      .value("cubic", Resampling::Mode::cubic);
+  nb::enum_<GridSampling::Border>(ops, "Border")
+      .value("zeros", GridSampling::Border::zeros)
+      .value("edge", GridSampling::Border::edge)
+      .value("reflect", GridSampling::Border::reflect);
+  nb::enum_<GridSampling::Units>(ops, "Units")
+      .value("edges", GridSampling::Units::edges)
+      .value("centres", GridSampling::Units::centres)
+      .value("pixels", GridSampling::Units::pixels);
   nb::enum_<Resampling::Coordinates>(ops, "Coordinates")
       .value("half_pixel", Resampling::Coordinates::half_pixel)
       .value("half_pixel_symmetric", Resampling::Coordinates::half_pixel_symmetric)
@@ -105,7 +115,9 @@ void bind_options(nb::module_& ops) {
 
   nb::class_<Window>(ops, "Window").def(nb::init<Dims, Dims, Dims, Dims, Window::Padding>());
   nb::class_<Resampling>(ops, "Resampling")
-      .def(nb::init<Resampling::Mode, Resampling::Coordinates, Resampling::Rounding>());
+      .def(nb::init<Resampling::Mode, Resampling::Coordinates, Resampling::Rounding, bool, bool, double>());
+  nb::class_<GridSampling>(ops, "GridSampling")
+      .def(nb::init<Resampling::Mode, GridSampling::Border, GridSampling::Units>());
 }
 
 void bind_training(nb::module_& ops) {
@@ -188,7 +200,7 @@ void bind_operators(nb::module_& module) {
   BIND(layer_norm_training) BIND(rms_norm_training) BIND(group_norm_training) BIND(batch_norm_training)
   BIND(matmul) BIND(conv) BIND(conv_transpose) BIND(max_pool) BIND(average_pool) BIND(resize) BIND(rescale)
   BIND(pack) BIND(unpack) BIND(matmul_integer) BIND(conv_integer)
-  BIND(rotary_embedding) BIND(grouped_matmul)
+  BIND(grid_sample) BIND(rotary_embedding) BIND(grouped_matmul)
   BIND(scatter) BIND(scatter_elements) BIND(scatter_nd) BIND(grad) BIND(stop_gradient) BIND(sum_to) BIND(random_uniform)
   BIND(layer_norm_backward) BIND(rms_norm_backward) BIND(group_norm_backward) BIND(batch_norm_backward)
   BIND(softmax_backward) BIND(log_softmax_backward) BIND(max_pool_indices) BIND(max_pool_backward)

@@ -26,11 +26,11 @@ from kiln._values import Axes, Size, Value
 __all__ = [
     "arange", "argmax", "argmin", "attention", "average_pool", "batch_norm", "batch_norm_training", "cast", "celu",
     "clip", "concat", "conv", "conv_transpose", "cumsum", "elu", "expand", "gather", "gather_elements", "gather_nd",
-    "group_norm", "group_norm_training", "hard_sigmoid", "instance_norm", "layer_norm", "layer_norm_training",
-    "leaky_relu", "log_softmax", "lrn", "matmul", "max_pool", "pad", "reduce_max", "reduce_mean", "reduce_min",
-    "reduce_prod", "reduce_sum", "reduce_variance", "rescale", "reshape", "resize", "rms_norm", "rms_norm_training",
-    "scatter", "scatter_elements", "scatter_nd",
-    "selu", "shape_of", "slice", "softmax", "squeeze", "transpose", "unsqueeze", "where",
+    "grid_sample", "group_norm", "group_norm_training", "hard_sigmoid", "instance_norm", "layer_norm",
+    "layer_norm_training", "leaky_relu", "log_softmax", "lrn", "matmul", "max_pool", "pad", "reduce_max", "reduce_mean",
+    "reduce_min", "reduce_prod", "reduce_sum", "reduce_variance", "rescale", "reshape", "resize", "rms_norm",
+    "rms_norm_training", "scatter", "scatter_elements", "scatter_nd", "selu", "shape_of", "slice", "softmax", "squeeze",
+    "transpose", "unsqueeze", "where",
 ]
 # fmt: on
 
@@ -44,7 +44,7 @@ PerAxis = int | Sequence[int]
 Padding = int | Sequence[int | tuple[int, int]] | Literal["valid", "same", "same_lower"]
 ScatterMode = Literal["set", "add", "mul", "max", "min"]
 KeyWindow = tuple[int | None, int | None]
-ResizeMode = Literal["nearest", "linear"]
+ResizeMode = Literal["nearest", "linear", "cubic"]
 Coordinates = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 Rounding = Literal["half_down", "half_up", "floor", "ceil"]
 
@@ -107,11 +107,14 @@ def _attention_options(causal: bool, scale: float | None, window: KeyWindow) -> 
     return _core.ops.AttentionOptions(causal, scale, *window)
 
 
-def _resampling(mode: str, coordinates: str, rounding: str) -> object:
+def _resampling(mode: str, coordinates: str, rounding: str, antialias: bool) -> object:
     return _core.ops.Resampling(
         _choose(_core.ops.Mode, "mode", mode),
         _choose(_core.ops.Coordinates, "coordinates", coordinates),
         _choose(_core.ops.Rounding, "rounding", rounding),
+        antialias,
+        antialias,
+        -0.5 if antialias else -0.75,
     )
 
 
@@ -553,10 +556,14 @@ def resize(
     coordinates: Coordinates = "half_pixel",
     rounding: Rounding = "half_down",
     *,
+    antialias: bool = False,
     out: A | None = None,
 ) -> A:
-    """As ONNX's Resize, to one size for each axis of x. PyTorch's "nearest" is "asymmetric" with "floor"."""
-    return apply("resize", x, _sizes(shape), _resampling(mode, coordinates, rounding))
+    """As ONNX's Resize, to one size for each axis of x. PyTorch's "nearest" is "asymmetric" with "floor".
+
+    `antialias` widens the filter when shrinking, as in PyTorch and Pillow.
+    """
+    return apply("resize", x, _sizes(shape), _resampling(mode, coordinates, rounding, antialias))
 
 
 @operator
@@ -567,12 +574,32 @@ def rescale(
     coordinates: Coordinates = "half_pixel",
     rounding: Rounding = "half_down",
     *,
+    antialias: bool = False,
     out: A | None = None,
 ) -> A:
     """As `resize`, by one factor for each axis of x. Sizes round down."""
     if isinstance(scales, Sequence):
         scales = typing.cast(Value, x).graph.constant(np.array(scales, np.float64))
-    return apply("rescale", x, scales, _resampling(mode, coordinates, rounding))
+    return apply("rescale", x, scales, _resampling(mode, coordinates, rounding, antialias))
+
+
+@operator
+def grid_sample(
+    x: A,
+    grid: Array,
+    mode: ResizeMode = "linear",
+    border: Literal["zeros", "edge", "reflect"] = "zeros",
+    units: Literal["edges", "centres", "pixels"] = "edges",
+    *,
+    out: A | None = None,
+) -> A:
+    """As PyTorch's: x is [N, C, spatial...] and the grid [N, places..., coordinates], the last axis's first.
+
+    The grid's -1 and 1 are the image's "edges" or its corner pixels' "centres"; or it counts "pixels" from 0.
+    """
+    ops = _core.ops
+    choices = _choose(ops.Mode, "mode", mode), _choose(ops.Border, "border", border), _choose(ops.Units, "units", units)
+    return apply("grid_sample", x, grid, ops.GridSampling(*choices))
 
 
 @operator
