@@ -3,6 +3,7 @@ project(kiln VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Deep-learning kernels, gen
 
 option(KILN_BUILD_TESTS "Build the tests" OFF)
 option(KILN_BUILD_PYTHON "Build the Python module" OFF)
+set(KILN_SANITIZE "" CACHE STRING "address or thread: instrument the library, as ./dev sanitize does")
 set(KILN_BENCH_PEERS "" CACHE PATH "Build the benchmark against the peers in this prefix, as bench/run does")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -48,6 +49,7 @@ target_compile_features(kiln PUBLIC cxx_std_20)
 set_target_properties(kiln PROPERTIES INSTALL_RPATH "") # Its host chooses the OpenMP runtime.
 # OpenMP's threads outlive any call, and crash if their code is unloaded under them.
 target_link_options(kiln PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)
+target_link_options(kiln PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 include(cmake/install.cmake)
 
 add_subdirectory(frontends/onnx)
@@ -59,6 +61,11 @@ endif()
 
 if(KILN_BENCH_PEERS)
   add_subdirectory(bench)
+endif()
+
+if(KILN_SANITIZE)
+  enable_testing()
+  add_subdirectory(tests/sanitized)
 endif()
 
 if(KILN_BUILD_TESTS)
