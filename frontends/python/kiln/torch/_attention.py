@@ -11,12 +11,12 @@ from kiln.torch._lowering import Call, example, expression, lowers, require
 def _forward(call: Call, qkv: Sequence[Value], mask: Any, dropout: float, causal: bool, scale: Any) -> list[Any]:
     """The results after the second describe ragged batches and dropout's generator."""
     require(dropout == 0, "it has dropout")
-    sums = kiln.attention_log_sum_exp(*qkv, mask, causal, scale)
-    saved = call.results[1]
-    if saved is not None and saved.ndim >= 3:  # One form pads its rows, or leaves them empty.
-        if expression(saved.shape[2]) != expression(call.results[0].shape[2]):
-            sums = kiln.pad(sums, 0, [0, 0, call.shape_of(saved)[2] - call.shape[2]])
-    return [kiln.attention(*qkv, mask, causal, scale), sums, *[None] * (len(call.results) - 2)]
+    (q, k, v), saved = qkv, call.results[1]
+    sums = kiln.attention_log_sum_exp(q, k, v, mask, causal, scale)
+    # One form pads its rows, or leaves them empty.
+    if saved is not None and saved.ndim >= 3 and expression(saved.shape[2]) != expression(call.results[0].shape[2]):
+        sums = kiln.pad(sums, 0, [0, 0, call.shape_of(saved)[2] - call.shape[2]])
+    return [kiln.attention(q, k, v, mask, causal, scale), sums, *[None] * (len(call.results) - 2)]
 
 
 def _backward(tensors: Sequence[Value], mask: Any, dropout: float, causal: bool, scale: Any) -> Sequence[Value]:
@@ -26,8 +26,8 @@ def _backward(tensors: Sequence[Value], mask: Any, dropout: float, causal: bool,
     return kiln.attention_gradients(q, k, v, y, sums, dy, mask, causal, scale)
 
 
-def _require_square(q: Any, k: Any, causal: bool) -> None:
-    queries, keys = (expression(example(node).shape[2]) for node in (q, k))
+def _require_square(q_and_k: Sequence[Any], causal: bool) -> None:
+    queries, keys = (expression(example(node).shape[2]) for node in q_and_k)
     require(not causal or queries == keys, "its causal mask starts from the last key")
 
 
@@ -45,14 +45,14 @@ def _cpu_backward(_: Call, *arguments: Any) -> Any:
 @lowers("_scaled_dot_product_flash_attention")
 def _flash(call: Call, q: Value, k: Value, v: Value, dropout: float, causal: bool, debugs: bool, scale: Any) -> Any:
     require(not debugs, "it returns its weights")
-    _require_square(*call.node.args[:2], causal)
+    _require_square(call.node.args[:2], causal)
     return _forward(call, (q, k, v), None, dropout, causal, scale)
 
 
 @lowers("_scaled_dot_product_flash_attention_backward", unread=[6, 7, 8, 9, 12, 13])
 def _flash_backward(call: Call, *arguments: Any) -> Any:
     dropout, causal, _, _, scale = arguments[10:]
-    _require_square(*call.node.args[1:3], causal)
+    _require_square(call.node.args[1:3], causal)
     return _backward(arguments[:6], None, dropout, causal, scale)
 
 
