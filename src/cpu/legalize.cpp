@@ -131,7 +131,8 @@ void Legalizer::add(ops::Schedule& schedule, Step step) const {
 
 void Legalizer::add_legal_steps(ops::Schedule& schedule, Step step) const {
   if (step.as<ops::Loops>()) return add_loops(schedule, std::move(step));
-  if (step.as<ops::ConvolutionWeights>()) return add_weight_sums(schedule, std::move(step));
+  use_weight_sums_if_quicker(step);
+  if (step.as<ops::ConvolutionWeights>()) return add_weight_sums(schedule, std::move(step), direct_arithmetic_);
   if (step.as<ops::AttentionGradient>()) return add_attention_gradient(schedule, std::move(step));
 
   if (step.as<ops::Attention>()) {

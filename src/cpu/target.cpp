@@ -104,7 +104,7 @@ class CpuTarget final : public graph::Target {
     else if (step.as<ops::AttentionGradient>())
       routine = make_attention_gradient(step, threads);
     else if (step.as<ops::ConvolutionWeights>())
-      routine = make_weight_sums(step, threads);
+      routine = make_weight_sums(step, threads, options_.direct_arithmetic);
     else
       routine = std::make_unique<HostRoutine>(step, threads);
     routine->flush_denormals = options_.flush_denormals;

@@ -60,6 +60,26 @@ TEST(ConvGradient, LargeWeightSums) {
   });
 }
 
+TEST(ConvGradient, NotANumberReachesOnlyItsTaps) {
+  Random random(0);
+  Array x = random.array(f32, {2, 32, 14, 14});
+  x.values[x.offset({1, 5, 0, 0})] = not_a_number;
+  check(random, {random.array(f32, {2, 32, 12, 12}), x},
+        [](const auto& in) {
+          return conv_weights_gradient(in[0], in[1], {3, 3}, {}, 1);
+        },
+        {.of_terms = 2e-5}, {{Role::fixed, Role::fixed}});
+}
+
+TEST(ConvGradient, LargeLinearLayer) {
+  for_each_seed(3, [](Random& random) {
+    const int64_t depth = random.between(128, 5000);
+    check(random, {random.array(f32, {depth, 37}), random.array(f32, {depth, 70}), random.array(f32, {70})},
+          [](const auto& in) { return matmul(transpose(in[0]), in[1]) + in[2]; }, sum_bound,
+          {.roles = {Role::batched, Role::batched}, .is_dense = true});
+  });
+}
+
 TEST(ConvGradient, UnreadBordersGetZeros) {
   Random random(0);
   const Window window = {{3, 3}, {}, {1, 1}, {1, 1}};

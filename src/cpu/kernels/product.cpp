@@ -127,6 +127,7 @@ Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t dept
     prefetch_step_ = layout.b_bytes(block);
     prefetched_lines_ = streaming_ ? DotTile::group_columns(layout.arithmetic) : 0;
   }
+  if (options.prefetched_lines) prefetched_lines_ = options.prefetched_lines;
   if (options.copies_strips) plan_copies(stored, layout);
   std::vector<int64_t> repeat_prefetches = options.repeat_bytes;
   for (int64_t& bytes : repeat_prefetches) bytes = std::min(ceil_div(bytes, blocks), most_lines * cache_line);
@@ -220,7 +221,7 @@ void Product::run_tiles(const Addresses& addresses, const Block& block, bool fet
   arguments[Spec::narrow_tiles] = block.column_tiles.size() - arguments[Spec::wide_tiles];
   arguments[Spec::depth_blocks] = depth_blocks_;
   arguments[Spec::prefetch_address] = block.prefetch;
-  arguments[Spec::prefetch_step] = fetches ? prefetch_step_ : 0;
+  arguments[Spec::prefetch_step] = fetches ? block.prefetch_step.value_or(prefetch_step_) : 0;
   if (streaming_) {
     // Each row of tiles fetches its share of the next strip.
     arguments[Spec::prefetch_address] =

@@ -54,6 +54,9 @@ class Product {
     bool widens_strips = false;  ///< Whether each strip of packed B is first widened into scratch, for all the rows.
     std::vector<int64_t> repeat_bytes;  ///< If later repeats are to be fetched: how far apart each operand's are.
     bool copies_strips = false;  ///< Whether each strip of a B that lies anyhow is first copied there, in the same way.
+    /// In place of `prefetch_bytes`: each block of the depth fetches so many lines, and moves on by
+    /// Block::prefetch_step.
+    int64_t prefetched_lines = 0;
   };
 
   Product() = default;
@@ -67,6 +70,7 @@ class Product {
     int64_t repeats = 1;  ///< How many such products there are, each `repeat_steps` after the last.
     const Addresses* repeat_steps = nullptr;
     Pointer scratch = 0;  ///< For a widened or copied strip.
+    std::optional<int64_t> prefetch_step;
   };
   /// The addresses are those of the block's first row and column.
   void run(const Addresses& addresses, const Block& block) const;

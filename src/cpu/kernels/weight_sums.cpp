@@ -1,222 +1,363 @@
 #include "cpu/kernels/weight_sums.hpp"
 
+#include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "base/errors.hpp"
-#include "cpu/kernels/loops.hpp"
-#include "cpu/kernels/product.hpp"
+#include "cpu/kernels/channel_sums.hpp"
+#include "cpu/kernels/contraction_problem.hpp"
+#include "cpu/kernels/image_stage.hpp"
 #include "cpu/kernels/split.hpp"
+#include "cpu/kernels/winograd_sums.hpp"
 #include "ops/sources.hpp"
 
 namespace kiln::cpu {
 namespace {
 
-/// How the work is cut. It fixes the order of the sums, so it depends on the problem alone.
+int64_t even_block(int64_t total, int64_t most, int64_t multiple) {
+  return std::min(total, round_up(ceil_div(total, ceil_div(total, std::max<int64_t>(most, 1))), multiple));
+}
+
+/// How the work is cut. The boxes fix the order of the sums, so they depend on the problem alone.
 struct Blocking {
-  explicit Blocking(const ops::Step& step);
+  Blocking(const ops::Step& step, bool direct_arithmetic);
+  /// With smaller blocks of channels, where those keep more threads busy.
+  Blocking(const ops::Step& step, bool direct_arithmetic, int threads);
 
   const ops::Geometry& geometry;
   const DType type;
-  const int64_t groups, outputs, inputs, taps;  ///< The channels are those of one group.
-  const Dims pixels;                            ///< Of dy: images, and then its spatial axes.
+  const int64_t taps;
+  int64_t groups, outputs, inputs;  ///< The channels are those of one group.
+  /// Whether the groups are so small that several fill a vector. They then count as one group, whose outputs are all
+  /// the channels, and whose inputs are the members of a group.
+  bool is_channelwise = false;
+  std::array<bool, 2> in_place = {};  ///< For each source, whether its boxes are read where they lie.
+  bool by_winograd = false;           ///< Then a box is a tile.
   int64_t output_block = 0, input_block = 0;
-  Dims box, boxes;  ///< The pixels that are copied at a time, and how many such boxes there are.
-  Dims span;        ///< What a box reads of x.
+  const Dims pixels;  ///< Of dy: images, and then its spatial axes.
+  Dims box, boxes;    ///< The pixels that are copied at a time, and how many such boxes there are.
   /// Whether x is copied anew for each tap, because the taps lie so far apart that they share little.
   bool by_taps = false;
 
-  int64_t blocks() const { return groups * ceil_div(outputs, output_block) * ceil_div(inputs, input_block); }
+  /// The first pixel of a box, and its extents.
+  std::pair<Dims, Dims> box_at(int64_t number) const {
+    Dims start = index_at(number, boxes), extents = box;
+    for (int axis = 0; axis < box.size(); ++axis) {
+      start[axis] *= box[axis];
+      extents[axis] = std::min(box[axis], pixels[axis] - start[axis]);
+    }
+    return {start, extents};
+  }
+  Dims blocks() const { return {groups, ceil_div(outputs, output_block), ceil_div(inputs, input_block)}; }
+  /// What is copied of x for a box.
   Dims span_of(Dims extents) const {
-    for (int axis = 1; axis < extents.size(); ++axis)
+    for (int axis = 1; axis < extents.size() && !by_taps; ++axis)
       extents[axis] = (extents[axis] - 1) * geometry.strides[axis - 1] +
                       (geometry.kernel[axis - 1] - 1) * geometry.dilations[axis - 1] + 1;
     return extents;
   }
 };
 
-int64_t even_block(int64_t total, int64_t most, int64_t multiple) {
-  return std::min(total, round_up(ceil_div(total, ceil_div(total, std::max<int64_t>(most, 1))), multiple));
-}
-
-Blocking::Blocking(const ops::Step& step)
+Blocking::Blocking(const ops::Step& step, bool direct_arithmetic)
     : geometry(step.as<ops::ConvolutionWeights>()->geometry),
       type(step.sum_type()),
+      taps(element_count(geometry.kernel)),
       groups(step.as<ops::ConvolutionWeights>()->groups),
       outputs(step.sources[0].shape[1] / groups),
       inputs(step.sources[1].shape[1] / groups),
-      taps(element_count(geometry.kernel)),
       pixels(without(step.sources[0].shape, 2U)) {
-  const int64_t lanes = machine().lanes(size_of(type)), cached = machine().l2_bytes / size_of(type);
-  output_block = even_block(outputs, taps > 1 ? 128 : 256, 4 * lanes);
-  input_block = even_block(inputs, std::min<int64_t>(cached / 3 / (taps * output_block), 256), lanes);
-  int64_t wanted = std::clamp<int64_t>(cached / 3 / (input_block + output_block), 64, 256);
+  const int64_t lanes = machine().lanes(size_of(type)), cached = machine().l2_bytes / size_of(type) / 3;
+  is_channelwise = type == f32 && groups > 1 && inputs == outputs && inputs < lanes && lanes % inputs == 0;
+  by_winograd = !is_channelwise && !direct_arithmetic && WinogradSums::suits(step);
+  if (is_channelwise) {
+    outputs *= std::exchange(groups, 1);
+    // Each member of a group is a pass over the box, and those are quicker from a copy.
+    for (int i = 0; i < 2; ++i) in_place[i] = inputs == 1 && step.sources[i].strides[1] == 1;
+    output_block = even_block(outputs,
+                              in_place[1]                       ? 256
+                              : step.sources[1].strides[1] == 1 ? 128
+                                                                : 32,
+                              lanes),
+    input_block = inputs;
+  } else if (by_winograd) {
+    output_block = even_block(outputs, 128, 4 * lanes), input_block = even_block(inputs, 128, lanes);
+  } else {
+    output_block = even_block(outputs, taps > 1 ? 128 : 256, 4 * lanes);
+    input_block = even_block(inputs, std::min<int64_t>(cached / (taps * output_block), 256), lanes);
+  }
+  const int64_t channels = output_block + (is_channelwise ? output_block : input_block);
+  int64_t wanted = in_place[1] ? 1024 : std::clamp<int64_t>(cached * 2 / 3 / channels, 64, 512);
   box = boxes = pixels;
   for (int axis = pixels.size() - 1; axis >= 0; --axis) {
-    box[axis] = even_block(pixels[axis], wanted, 1);
+    box[axis] = !by_winograd ? even_block(pixels[axis], wanted, 1) : axis > 0 ? WinogradSums::tile : 1;
     boxes[axis] = ceil_div(pixels[axis], box[axis]);
     wanted = boxes[axis] > 1 ? 1 : wanted / box[axis];
   }
-  span = span_of(box);
   double volume = 1;
-  for (int64_t size : span) volume *= static_cast<double>(size);
+  for (int64_t size : span_of(box)) volume *= static_cast<double>(size);
   by_taps = volume >= static_cast<double>(taps * element_count(box));
-  if (by_taps) span = box;
+  if (by_taps && is_channelwise) in_place[1] = true, by_taps = false;
+}
+
+Blocking::Blocking(const ops::Step& step, bool direct_arithmetic, int threads) : Blocking(step, direct_arithmetic) {
+  const int64_t lanes = machine().lanes(size_of(type));
+  // In cycles for each pixel. Staging a vector, or transforming one, takes about four.
+  const auto cost = [&](int64_t columns, int64_t rows) {
+    const int64_t tasks = step.extents[0] * groups * ceil_div(outputs, columns) * ceil_div(inputs, rows);
+    const double product = is_channelwise ? static_cast<double>(ceil_div(columns, lanes) * rows) / 2
+                                          : Tiling::choose(rows, columns, false, 1, {type, type}).cycles();
+    return static_cast<double>(ceil_div(tasks, threads)) *
+           (product * static_cast<double>(by_winograd || by_taps ? 1 : taps) +
+            static_cast<double>(4 * ceil_div(columns + rows, lanes)));
+  };
+  // Each size of block from the largest down, as far as more tasks could help.
+  const auto sizes = [&](int64_t total, int64_t most) {
+    std::vector<int64_t> list = {most};
+    for (int64_t size = (most - 1) / lanes * lanes;
+         size > 0 && ceil_div(total, size) <= ceil_div(total, most) * threads; size -= lanes)
+      if (even_block(total, size, lanes) == size) list.push_back(size);
+    return list;
+  };
+  double least = cost(output_block, input_block);
+  const std::vector<int64_t> heights = sizes(inputs, input_block);
+  for (int64_t columns : sizes(outputs, output_block))
+    for (int64_t rows : heights)
+      if (const double cycles = cost(columns, rows); cycles < least)
+        least = cycles, output_block = columns, input_block = rows;
+
+  // A copy gains nothing where a box is one run of memory already.
+  for (int i = 0; i < 2 && !is_channelwise && !by_winograd; ++i) {
+    const ops::Source& source = step.sources[i];
+    const Dims dense = dense_strides(source.shape, channels_last_order(source.shape.size()));
+    in_place[i] = source.dtype == type && source.shape[1] == (i == 0 ? output_block : input_block) && taps == 1 &&
+                  source.shape[1] > 1 && pixels.back() > 1 &&
+                  broadcast_strides(source.shape, source.strides, source.shape) ==
+                      broadcast_strides(source.shape, dense, source.shape) &&
+                  (i == 0 || (without(source.shape, 2U) == pixels && element_count(geometry.strides) == 1 &&
+                              !needs_padding(geometry, source.shape, source.shape)));
+  }
 }
 
 class WeightSums final : public TaskRoutine {
  public:
-  WeightSums(const ops::Step& step, int threads)
+  WeightSums(const ops::Step& step, int threads, bool direct_arithmetic)
       : step_(step),
-        cut_(step_),
+        cut_(step_, direct_arithmetic, threads),
         bytes_(size_of(cut_.type)),
-        dy_(make_stage(0, cut_.box, cut_.output_block)),
-        x_(make_stage(1, cut_.span, cut_.input_block)),
-        sums_pitch_(dy_.strides.back()),
-        sums_at_(reserve_scratch(cut_.input_block * cut_.taps * sums_pitch_ * bytes_)) {
+        joins_taps_(!cut_.is_channelwise && !cut_.by_taps && cut_.inputs < machine().lanes() &&
+                    cut_.inputs == cut_.input_block && cut_.geometry.dilations.back() == 1),
+        dy_(step.sources[0], ones(), cut_.box, cut_.in_place[0] ? 0 : padded(cut_.output_block), cut_.type),
+        x_(step.sources[1], cut_.by_taps ? joined({1}, cut_.geometry.strides) : ones(), cut_.span_of(cut_.box),
+           cut_.in_place[1] ? 0
+           : joins_taps_    ? cut_.inputs
+                            : padded(cut_.is_channelwise ? cut_.output_block : cut_.input_block),
+           cut_.type),
+        dy_at_(reserve_scratch(dy_.bytes)),
+        x_at_(reserve_scratch(x_.bytes)) {
+    // The sums lie in the order of the output, but that their outputs are innermost.
+    const Dims& wanted = step.outputs[0].strides;
+    const Dims shape = joined({padded(cut_.output_block), cut_.input_block}, cut_.geometry.kernel),
+               taps = subrange(identity_order(shape.size()), 2, shape.size());
+    sums_strides_ = dense_strides(
+        shape, joins_taps_ || wanted[2] < wanted.back() ? joined(taps, {1, 0}) : joined(joined({1}, taps), {0}));
+    sums_bytes_ = element_count(shape) * bytes_;
+    sums_at_ = reserve_scratch(sums_bytes_);
+    if (cut_.by_winograd)
+      winograd_at_ = reserve_scratch(WinogradSums::scratch_bytes(cut_.output_block, cut_.input_block));
+
     Dims line = Dims::filled(cut_.box.size() - 1, 0), steps = x_.strides;
     for (int axis = 1; axis < line.size() && !cut_.by_taps; ++axis) steps[axis] *= cut_.geometry.strides[axis - 1];
     do line_offsets_.push_back(offset_of(line, steps) * bytes_);
     while (next_index(line, subrange(cut_.box, 0, line.size())));
-    tasks = step.extents[0] * cut_.blocks();
+    tasks = step.extents[0] * element_count(cut_.blocks());
     threaded = wanted_tasks(static_cast<double>(element_count(step.extents) / step.extents[0]) *
                                 static_cast<double>(element_count(cut_.pixels)) / (2 * machine().lanes()),
                             threads) > 1;
   }
 
   void run_task(int64_t task, const Pointer* operands, Pointer scratch) const override {
-    const Dims index = index_at(task, {step_.extents[0], cut_.groups, ceil_div(cut_.outputs, cut_.output_block),
-                                       ceil_div(cut_.inputs, cut_.input_block)});
-    const auto block = [](int64_t number, int64_t size, int64_t total, int64_t start) {
-      return Range{start + number * size, start + std::min((number + 1) * size, total)};
+    const Dims index = index_at(task, joined({step_.extents[0]}, cut_.blocks()));
+    const auto block = [&](int64_t number, int64_t size, int64_t total) {
+      return Range{index[1] * total + number * size, index[1] * total + std::min((number + 1) * size, total)};
     };
-    const Range outputs = block(index[2], cut_.output_block, cut_.outputs, index[1] * cut_.outputs),
-                inputs = block(index[3], cut_.input_block, cut_.inputs, index[1] * cut_.inputs);
-    const Range boxes = part_of(element_count(cut_.boxes), step_.extents[0], index[0]);
-    const Pointer sums = scratch + sums_at_;
-    std::memset(reinterpret_cast<void*>(sums), 0, inputs.size() * cut_.taps * sums_pitch_ * bytes_);
-
-    const ops::Geometry& geometry = cut_.geometry;
-    const int rank = cut_.box.size();
-    const Dims ones = Dims::filled(rank, 1);
-    Dims dy_filled, x_filled;
-    for (int64_t number = boxes.first; number < boxes.end; ++number) {
-      Dims start = index_at(number, cut_.boxes), extents = cut_.box;
-      for (int axis = 0; axis < rank; ++axis) {
-        start[axis] *= cut_.box[axis];
-        extents[axis] = std::min(extents[axis], cut_.pixels[axis] - start[axis]);
-      }
-      copy_box(dy_, outputs, start, ones, extents, dy_filled, operands, scratch);
-      const auto product = product_for(extents, inputs.size(), outputs.size());
-      Dims tap = Dims::filled(rank - 1, 0);
-      int64_t done = 0;
-      do {
-        Dims origin = start;
-        Pointer x = scratch + x_.at;
-        for (int axis = 1; axis < rank; ++axis) {
-          origin[axis] = geometry.source_index(axis - 1, start[axis], tap[axis - 1]);
-          if (!cut_.by_taps) x += tap[axis - 1] * geometry.dilations[axis - 1] * x_.strides[axis] * bytes_;
-        }
-        if (cut_.by_taps)
-          copy_box(x_, inputs, origin, joined({1}, geometry.strides), extents, x_filled, operands, scratch);
-        else if (done == 0)
-          copy_box(x_, inputs, origin, ones, cut_.span_of(extents), x_filled, operands, scratch);
-        const Pointer own = sums + done++ * sums_pitch_ * bytes_;
-        product->made.run({x, scratch + dy_.at, reinterpret_cast<Pointer>(line_offsets_.data()), own, own});
-      } while (next_index(tap, geometry.kernel));
-    }
-    finish({index[0], outputs.first, index[3] * cut_.input_block}, outputs.size(), inputs.size(), operands, sums);
+    const Range outputs = block(index[2], cut_.output_block, cut_.outputs),
+                inputs = cut_.is_channelwise ? outputs : block(index[3], cut_.input_block, cut_.inputs),
+                boxes = part_of(element_count(cut_.boxes), step_.extents[0], index[0]);
+    const auto channel = [&](int source, Range channels) {
+      return operands[source] +
+             channels.first * step_.sources[source].strides[1] * size_of(step_.sources[source].dtype);
+    };
+    const Task work{boxes, channel(0, outputs), channel(1, inputs), outputs.size(), inputs.size(), scratch};
+    cut_.by_winograd ? sum_by_winograd(work) : sum_directly(work);
+    finish({index[0], outputs.first, index[3] * cut_.input_block}, outputs.size(), inputs.size(), operands,
+           scratch + sums_at_);
   }
 
   std::string plan() const override {
-    return text("{}, blocks of {} by {} channels and {} pixels",
-                Tiling::choose(cut_.input_block, cut_.output_block).name(), cut_.output_block, cut_.input_block,
-                element_count(cut_.box));
+    if (cut_.is_channelwise)
+      return text("channel lanes, blocks of {} channels and {} pixels", cut_.output_block, element_count(cut_.box));
+    return text("{}, blocks of {} by {} channels, {}", Tiling::choose(cut_.input_block, cut_.output_block).name(),
+                cut_.output_block, cut_.input_block,
+                cut_.by_winograd ? "Winograd F(4, 3)" : text("{} pixels", element_count(cut_.box)));
   }
 
  private:
-  /// A source's copy in scratch.
-  struct Stage {
-    int source;
-    Dims strides;  ///< Of the pixels' axes.
-    int64_t bytes, at;
+  using Box = ImageStage::Box;
+  struct Task {
+    Range boxes;
+    Pointer dy, x;  ///< At the block's first channels.
+    int64_t outputs, inputs;
+    Pointer scratch;
   };
-  /// Edges and tails have kernels of their own, which are made as they are met.
-  template <class Made>
-  struct Met {
-    Made made;
-    static size_t bytes() { return 4 << 10; }
+  struct Boxes {
+    Box dy, x;
   };
-  template <class Made, class Make>
-  static auto meet(Cache<Met<Made>>& cache, const Dims& sizes, const Make& make) {
-    Key key;
-    for (int64_t size : sizes) key << size;
-    return cache.get(key, [&] { return std::make_shared<const Met<Made>>(Met<Made>{make()}); });
+
+  Dims ones() const { return Dims::filled(cut_.box.size(), 1); }
+  int64_t padded(int64_t channels) const { return odd_lines(channels * bytes_) / bytes_; }
+
+  /// x's box starts at the given tap.
+  Boxes locate(const Task& task, int64_t number, int64_t tap = 0) const {
+    const auto [start, extents] = cut_.box_at(number);
+    const Dims index = index_at(tap, cut_.geometry.kernel);
+    Dims origin = start;
+    for (int axis = 0; axis < index.size(); ++axis)
+      origin[axis + 1] = cut_.geometry.source_index(axis, start[axis + 1], index[axis]);
+    return {dy_.locate(task.dy, task.outputs, start, extents),
+            x_.locate(task.x, task.inputs, origin, cut_.span_of(extents))};
   }
 
-  Stage make_stage(int source, const Dims& extents, int64_t channels) {
-    const int64_t pitch = source == 1 && channels < 8 ? channels : odd_lines(channels * bytes_) / bytes_;
-    const int64_t bytes = element_count(extents) * pitch * bytes_;
-    return {source, subrange(row_major_strides(joined(extents, {pitch})), 0, extents.size()), bytes,
-            reserve_scratch(bytes)};
+  void sum_directly(const Task& task) const {
+    std::memset(reinterpret_cast<void*>(task.scratch + sums_at_), 0, sums_bytes_);
+    cut_.is_channelwise ? sum_across_channels(task) : sum_by_products(task);
   }
 
-  /// Copies the pixels from `start` on, with zeros for those outside the image. `filled` tells which part of the stage
-  /// the last copy wrote: the zeros around that are still there.
-  void copy_box(const Stage& stage, Range channels, const Dims& start, const Dims& steps, const Dims& extents,
-                Dims& filled, const Pointer* operands, Pointer scratch) const {
-    const ops::Source& source = step_.sources[stage.source];
-    const Dims sizes = without(source.shape, 2U);
-    Dims strides = without(source.strides, 2U), first = start, inside = extents;
-    int64_t offset = channels.first * source.strides[1];
-    for (int axis = 0; axis < sizes.size(); ++axis) {
-      const auto below = [&](int64_t index) {
-        return std::clamp<int64_t>(ceil_div(index - start[axis], steps[axis]), 0, extents[axis]);
-      };
-      first[axis] = below(0), inside[axis] = below(sizes[axis]) - first[axis];
-      offset += (start[axis] + first[axis] * steps[axis]) * strides[axis];
-      strides[axis] *= steps[axis];
+  void sum_by_winograd(const Task& task) const {
+    const auto sums = winograd_.get({task.outputs, task.inputs}, {task.boxes.size()}, [&] {
+      return WinogradSums(step_, task.outputs, task.inputs, task.boxes.size(), sums_strides_);
+    });
+    if (sums->run(task.boxes.first, task.dy, task.x, task.scratch + sums_at_, task.scratch + winograd_at_)) return;
+    // The finite results are kept, so that their bits don't depend on the block.
+    const std::span results(reinterpret_cast<float*>(task.scratch + sums_at_), sums_bytes_ / float_bytes);
+    auto* const kept = reinterpret_cast<float*>(task.scratch + winograd_at_);
+    std::ranges::copy(results, kept);
+    sum_directly(task);
+    std::transform(results.begin(), results.end(), kept, results.begin(),
+                   [](float direct, float transformed) { return std::isfinite(transformed) ? transformed : direct; });
+  }
+
+  void sum_across_channels(const Task& task) const {
+    for (int64_t number = task.boxes.first; number < task.boxes.end; ++number) {
+      const Boxes own = locate(task, number);
+      const auto kernels =
+          channel_sums_.get(joined(own.dy.extents, {task.outputs}), joined(own.x.first, own.x.inside), [&] {
+            return ChannelSums({cut_.geometry,
+                                static_cast<int>(cut_.inputs),
+                                task.outputs,
+                                own.dy.extents,
+                                own.x.first,
+                                own.x.inside,
+                                {dy_.dtype, dy_.strides},
+                                {x_.dtype, x_.strides},
+                                sums_strides_});
+          });
+      // The kernels skip the padding, so it needs no zeros.
+      kernels->run(dy_.stage(own.dy, &own.dy, task.scratch + dy_at_), x_.stage(own.x, &own.x, task.scratch + x_at_),
+                   task.scratch + sums_at_);
     }
-    if (std::exchange(filled, joined(first, inside)) != filled && inside != extents)
-      std::memset(reinterpret_cast<void*>(scratch + stage.at), 0, stage.bytes);
-    if (element_count(inside) == 0) return;
-    const auto routine = meet(loops_, joined(inside, {channels.size(), stage.source}), [&] {
-      return copier(joined(inside, {channels.size()}), in_memory(source.dtype, joined(strides, {source.strides[1]})),
-                    in_memory(cut_.type, joined(stage.strides, {1})));
-    });
-    routine->made->run_all(std::array{operands[stage.source] + offset * size_of(source.dtype),
-                                      scratch + stage.at + offset_of(first, stage.strides) * bytes_}
-                               .data(),
-                           0);
   }
 
-  /// For one tap. Its rows are x's channels, its columns dy's, and the lines of the box are what a tile calls taps.
-  std::shared_ptr<const Met<Product>> product_for(const Dims& extents, int64_t rows, int64_t columns) const {
-    return meet(products_, joined(extents, {rows, columns}), [&] {
-      const Arithmetic arithmetic{cut_.type, cut_.type};
-      const int64_t depth = cut_.by_taps ? element_count(extents) : extents.back(),
-                    lines = element_count(extents) / depth;
-      const ProductLayout layout{
-          .taps = lines > 1 ? ProductLayout::Taps::offsets : ProductLayout::Taps::none,
-          .tap_count = lines,
-          .a_row_stride = 1,
-          .a_depth_stride = x_.strides.back() * (cut_.by_taps ? 1 : cut_.geometry.strides.back()),
-          .b_depth_stride = dy_.strides.back(),
-          .b_vector_stride = arithmetic.lanes(),
-          .b_tap_stride = depth * dy_.strides.back(),
-          .epilogue = Epilogue::adding({cut_.type, cut_.taps * sums_pitch_, 1}),
-          .arithmetic = arithmetic};
-      return Product(layout, Tiling::choose(rows, columns, false, 1, arithmetic), depth,
-                     {Product::Order::columns_first, true});
-    });
+  /// Each round stages x once: for a box, or for one tap of it. Its first tiles fetch the next round's pixels.
+  void sum_by_products(const Task& task) const {
+    const int64_t rounds = cut_.by_taps ? cut_.taps : 1, joined_taps = joins_taps_ ? cut_.geometry.kernel.back() : 1;
+    const Tiling tiling = Tiling::choose(task.inputs * joined_taps, task.outputs, false, 1, {cut_.type, cut_.type});
+    Dims tap_steps = subrange(x_.strides, 1, x_.strides.size());
+    for (int axis = 0; axis < tap_steps.size(); ++axis)
+      tap_steps[axis] *= cut_.by_taps ? 0 : cut_.geometry.dilations[axis];
+
+    std::optional<Box> last;
+    Boxes next = locate(task, task.boxes.first);
+    Pointer dy = 0;
+    for (int64_t round = task.boxes.first * rounds; round < task.boxes.end * rounds; ++round) {
+      const Boxes own = std::exchange(next, locate(task, (round + 1) / rounds, (round + 1) % rounds));
+      if (round % rounds == 0) dy = dy_.stage(own.dy, nullptr, task.scratch + dy_at_);
+      const Pointer x = x_.stage(own.x, last ? &*last : nullptr, task.scratch + x_at_);
+      last = own.x;
+      const auto product = products_.get(own.dy.extents, {tiling.rows, tiling.columns},
+                                         [&] { return make_product(own.dy.extents, tiling); });
+      ImageStage::Columns columns;
+      dy_.add_columns(next.dy, columns);
+      x_.add_columns(next.x, columns);
+      std::span<ImageStage::Column> unfetched(columns.list.data(), columns.count);
+      const int64_t width = width_of(own.dy.extents),
+                    rows_a_tile = element_count(own.dy.extents) / width * (width / TileKernelSpec::unroll);
+      for (int64_t tap = round % rounds; tap < round % rounds + cut_.taps / rounds; tap += joined_taps) {
+        const Dims index = index_at(tap, cut_.geometry.kernel);
+        run_tiles(*product, tiling, x + offset_of(index, tap_steps) * bytes_, dy,
+                  task.scratch + sums_at_ + offset_of(joined({0, 0}, index), sums_strides_) * bytes_, unfetched,
+                  rows_a_tile);
+      }
+    }
   }
 
-  /// Applies the epilogue to a block of sums, which lie as [inputs][taps][outputs].
+  /// Each tile can fetch `rows_a_tile` rows of one of the columns.
+  void run_tiles(const Product& product, const Tiling& tiling, Pointer x, Pointer dy, Pointer sums,
+                 std::span<ImageStage::Column>& unfetched, int64_t rows_a_tile) const {
+    for (int64_t strip = 0; strip < tiling.column_tiles(); ++strip) {
+      for (int64_t tile = 0; tile < tiling.row_tiles();) {
+        Product::Block block{.row_tiles = {tile, tiling.row_tiles()},
+                             .column_tiles = {strip, strip + 1},
+                             .prefetch = dy,
+                             .prefetch_step = 0};
+        if (!unfetched.empty() && rows_a_tile > 0) {
+          auto& [start, rows, step] = unfetched.front();
+          block.row_tiles.end = std::min(block.row_tiles.end, tile + ceil_div(rows, rows_a_tile));
+          const int64_t fetched = block.row_tiles.size() * rows_a_tile;
+          block.prefetch = std::exchange(start, start + fetched * step), block.prefetch_step = step;
+          if ((rows -= fetched) <= 0) unfetched = unfetched.subspan(1);
+        }
+        const int64_t row = tiling.first_row(tile) * bytes_, column = strip * tiling.tile_columns() * bytes_;
+        const Pointer corner = sums + row * sums_strides_[1] + column;
+        product.run({x + row, dy + column, reinterpret_cast<Pointer>(line_offsets_.data()), corner, corner}, block);
+        tile = block.row_tiles.end;
+      }
+    }
+  }
+
+  /// Of a line of the box. With no taps between them, the lines join.
+  int64_t width_of(const Dims& box) const { return cut_.by_taps ? element_count(box) : box.back(); }
+
+  /// The rows are x's channels, the columns dy's, and the lines of the box are what a tile calls taps.
+  Product make_product(const Dims& extents, const Tiling& tiling) const {
+    const int64_t width = width_of(extents), lines = element_count(extents) / width;
+    return {{.taps = lines > 1 ? ProductLayout::Taps::offsets : ProductLayout::Taps::none,
+             .tap_count = lines,
+             .a_row_stride = 1,
+             .a_depth_stride = x_.strides.back() * (cut_.by_taps ? 1 : cut_.geometry.strides.back()),
+             .b_depth_stride = dy_.strides.back(),
+             .b_vector_stride = tiling.arithmetic.lanes(),
+             .b_tap_stride = width * dy_.strides.back(),
+             .epilogue = Epilogue::adding({cut_.type, sums_strides_[1], 1}),
+             .arithmetic = tiling.arithmetic},
+            tiling,
+            width,
+            {.streams_are_cached = true, .prefetched_lines = ImageStage::fetched_lines}};
+  }
+
+  /// Applies the epilogue to a block of sums.
   void finish(const Dims& corner, int64_t outputs, int64_t inputs, const Pointer* operands, Pointer sums) const {
-    const auto routine = meet(loops_, {outputs, inputs}, [&] {
+    const auto routine = finishes_.get({outputs, inputs}, {}, [&] {
       ops::Step map{ops::Loops{}, joined({1, outputs, inputs}, cut_.geometry.kernel), {}, step_.formula, step_.inputs,
                     step_.outputs};
-      const Dims taps = row_major_strides(joined(cut_.geometry.kernel, {sums_pitch_}));
-      map.inputs[0] = in_memory(cut_.type, joined({0, 1, cut_.taps * sums_pitch_}, subrange(taps, 0, taps.size() - 1)));
+      map.inputs[0] = in_memory(cut_.type, joined({0}, sums_strides_));
+      if (cut_.is_channelwise) {
+        // The first axis becomes the groups. A lane of the sums is an input, and the member is the output.
+        map.extents[0] = outputs / cut_.inputs, map.extents[1] = map.extents[2] = cut_.inputs;
+        for (auto* accesses : {&map.inputs, &map.outputs})
+          for (ops::Access& access : *accesses) access.strides[0] = cut_.inputs * access.strides[1];
+        std::swap(map.inputs[0].strides[1], map.inputs[0].strides[2]);
+      }
       return std::make_unique<const LoopsRoutine>(std::move(map), 1);
     });
     Pointer at[graph::max_operands] = {sums};
@@ -224,28 +365,62 @@ class WeightSums final : public TaskRoutine {
       const ops::Access& operand = i < step_.inputs.size() ? step_.inputs[i] : step_.outputs[0];
       at[i] = operands[step_.sources.size() + i] + offset_of(corner, operand.strides) * size_of(operand.dtype);
     }
-    routine->made->run_all(at, 0);
+    (*routine)->run_all(at, 0);
   }
 
   const ops::Step step_;
   const Blocking cut_;
-  const int64_t bytes_;  ///< Of a sum.
-  const Stage dy_, x_;
-  const int64_t sums_pitch_, sums_at_;
+  const int64_t bytes_;    ///< Of a sum.
+  const bool joins_taps_;  ///< Whether a row of taps continues x's few channels, and so gives a tile more rows.
+  const ImageStage dy_, x_;
+  const int64_t dy_at_, x_at_;
+  Dims sums_strides_;  ///< Over a block's [outputs, inputs, kernel...].
+  int64_t sums_bytes_ = 0, sums_at_ = 0, winograd_at_ = 0;
   std::vector<int64_t> line_offsets_;
-  mutable Cache<Met<Copier>> loops_{8 << 20};
-  mutable Cache<Met<Product>> products_{8 << 20};
+  MadeWhenMet<Copier> finishes_;
+  MadeWhenMet<Product> products_;
+  MadeWhenMet<ChannelSums> channel_sums_;
+  MadeWhenMet<WinogradSums> winograd_;
 };
 
 }  // namespace
 
-void add_weight_sums(ops::Schedule& schedule, ops::Step step) {
+void use_weight_sums_if_quicker(ops::Step& step) {
+  const int last = step.extents.size() - 1;
+  if (!step.as<ops::Matmul>() || step.sources.size() > 2) return;
+  const ops::Source a = step.sources[0], b = step.sources[1];
+  const int64_t rows = step.extents[last - 1], columns = step.extents[last], depth = a.shape[last];
+  if (b.packed || a.dtype != f32 || b.dtype != f32 || rows * columns != element_count(step.extents) ||
+      a.strides[last - 1] != 1 || b.strides[last] != 1 || std::min(rows, columns) < machine().lanes() || depth < 128)
+    return;
+  step.nest = ops::ConvolutionWeights{{{1}, {1}, {1}, {0}}};
+  step.extents = {columns, rows, 1};
+  step.sources = {{{b.buffer, f32, b.offset, {0, 1, b.strides[last - 1]}}, {1, columns, depth}},
+                  {{a.buffer, f32, a.offset, {0, 1, a.strides[last]}}, {1, rows, depth}}};
+  for (auto* operands : {&step.inputs, &step.outputs})
+    for (ops::Access& operand : *operands) operand.strides = {operand.strides[last], operand.strides[last - 1], 0};
+}
+
+void add_weight_sums(ops::Schedule& schedule, ops::Step step, bool direct_arithmetic) {
+  const Blocking given(step, direct_arithmetic);
+  for (int i = 0; i < 2; ++i) {
+    ops::Source& source = step.sources[i];
+    if (given.by_winograd ? source.strides[1] == 1 && source.dtype == f32
+                          : source.strides[1] == 1 || !given.in_place[i])
+      continue;
+    const ops::Access copy = schedule.temporary(f32, source.shape, channels_last_order(source.shape.size()));
+    schedule.store_into(ops::Field::load(source, source.shape), copy);
+    source = {copy, source.shape};
+  }
+  const Blocking cut(step, direct_arithmetic);
   // A part costs a pass over the weights, and a sum over too many boxes would drift.
-  constexpr int64_t enough_tasks = 32, least_pixels = 2048, most_boxes = 256;
-  const Blocking cut(step);
-  const int64_t parts =
-      std::max(std::min(ceil_div(enough_tasks, cut.blocks()), element_count(cut.pixels) / least_pixels),
-               ceil_div(element_count(cut.boxes), most_boxes));
+  constexpr int64_t enough_tasks = 32, most_pixels = 1 << 16;
+  const int64_t pixels = element_count(cut.pixels), least_pixels = cut.is_channelwise ? 512
+                                                                   : cut.by_winograd  ? 4096
+                                                                                      : 2048;
+  const auto parts = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(
+      std::clamp(std::min(ceil_div(enough_tasks, element_count(cut.blocks())), pixels / least_pixels),
+                 ceil_div(pixels, most_pixels), element_count(cut.boxes)))));
   const Dims order = memory_order(step.extents, step.outputs[0].strides);
   step.extents.insert(0, parts);
   for (auto* operands : {&step.inputs, &step.outputs})
@@ -262,8 +437,8 @@ void add_weight_sums(ops::Schedule& schedule, ops::Step step) {
   add_loops(schedule, std::move(step));
 }
 
-std::unique_ptr<TaskRoutine> make_weight_sums(const ops::Step& step, int threads) {
-  return std::make_unique<WeightSums>(step, threads);
+std::unique_ptr<TaskRoutine> make_weight_sums(const ops::Step& step, int threads, bool direct_arithmetic) {
+  return std::make_unique<WeightSums>(step, threads, direct_arithmetic);
 }
 
 }  // namespace kiln::cpu

@@ -27,32 +27,6 @@ void emit_transform(Builder& builder, const expr::Formula& formula, const std::f
   }
 }
 
-/// Transforms one tile's channels. Arguments: where point 0 goes, and then the address of each pixel.
-KernelPointer input_kernel(int tile, int64_t channels, int64_t point_bytes, bool prefetches) {
-  Key key;
-  return cached_kernel("winograd_input", key << tile << channels << point_bytes << prefetches, [&](Builder& b) {
-    const expr::Formula formula = winograd_input_formula(tile);
-    const int lanes = machine().lanes();
-    const Reg offset = b.variable(b.scalar(0)), target = b.variable(b.argument(0));
-    const auto vector = [&](int count) {
-      emit_transform(
-          b, formula,
-          [&](int pixel) {
-            const Address address{b.argument(1 + pixel), 0, offset};
-            if (prefetches && pixel % (tile + 2) >= 2) b.prefetch(address + tile * channels * float_bytes, 2);
-            return b.load(f32, address, count);
-          },
-          [&](int point, Reg value) {
-            b.store(f32, {target, point * point_bytes}, value, lanes);
-          });
-      b.advance(offset, lanes * float_bytes);
-      b.advance(target, lanes * float_bytes);
-    };
-    b.loop(b.scalar(channels / lanes), [&] { vector(lanes); });
-    if (channels % lanes) vector(static_cast<int>(channels % lanes));
-  });
-}
-
 /// Finishes one tile's outputs.
 struct OutputKernelSpec {
   int tile, height, width;  ///< At the image's edge, a tile has fewer outputs.
@@ -155,7 +129,8 @@ class Winograd final : public TaskRoutine {
                         .b_padded = true,
                         .epilogue = Epilogue::plain({f32, product_pitch_, 1})},
                        whole_vectors, channels_, {Product::Order::streaming, true});
-    input_kernel_ = input_kernel(tile_, channels_, input_point_bytes_, is_streamed());
+    input_kernel_ = winograd_transform(winograd_input_formula(tile_), side_, tile_, channels_, input_point_bytes_,
+                                       is_streamed() ? tile_ * channels_ * float_bytes : 0);
     for (const bool last_row : {false, true})
       for (const bool last_column : {false, true})
         if ((last_row || grid_[1] > 1) && (last_column || grid_[2] > 1))
@@ -219,16 +194,8 @@ class Winograd final : public TaskRoutine {
 
   /// The addresses of the square of pixels that a tile reads.
   void list_pixels(const Dims& index, Pointer data, Pointer zeros, Pointer* pixels) const {
-    const int64_t top = index[1] * tile_ - geometry_.pad_before[0], left = index[2] * tile_ - geometry_.pad_before[1];
-    // Copies, which the stores below can't be thought to change.
-    const int64_t height = x_.shape[2], width = x_.shape[3], side = side_;
-    const int64_t line_step = x_.strides[2] * float_bytes, pixel_step = x_.strides[3] * float_bytes;
-    Pointer line = data + index[0] * x_.strides[0] * float_bytes + top * line_step;
-    for (int64_t y = top; y < top + side; ++y, line += line_step) {
-      const auto limit = static_cast<uint64_t>(y >= 0 && y < height ? width : 0);
-      for (int64_t x = left; x < left + side; ++x)
-        *pixels++ = static_cast<uint64_t>(x) < limit ? line + x * pixel_step : zeros;
-    }
+    list_square(x_, {index[0], index[1] * tile_ - geometry_.pad_before[0], index[2] * tile_ - geometry_.pad_before[1]},
+                side_, data, zeros, pixels);
   }
 
   void transform_inputs(Range tiles, Pointer data, Pointer scratch) const {
@@ -303,6 +270,46 @@ class Winograd final : public TaskRoutine {
 };
 
 }  // namespace
+
+KernelPointer winograd_transform(const expr::Formula& formula, int side, int tile, int64_t channels,
+                                 int64_t point_bytes, int64_t lookahead) {
+  Key key;
+  return cached_kernel("winograd_input", key << formula << tile << channels << point_bytes << lookahead,
+                       [&](Builder& b) {
+                         const int lanes = machine().lanes();
+                         const Reg offset = b.variable(b.scalar(0)), target = b.variable(b.argument(0));
+                         const auto vector = [&](int count) {
+                           emit_transform(
+                               b, formula,
+                               [&](int pixel) {
+                                 const Address address{b.argument(1 + pixel), 0, offset};
+                                 if (lookahead && pixel % side >= side - tile) b.prefetch(address + lookahead, 2);
+                                 return b.load(f32, address, count);
+                               },
+                               [&](int point, Reg value) {
+                                 b.store(f32, {target, point * point_bytes}, value, lanes);
+                               });
+                           b.advance(offset, lanes * float_bytes);
+                           b.advance(target, lanes * float_bytes);
+                         };
+                         b.loop(b.scalar(channels / lanes), [&] { vector(lanes); });
+                         if (channels % lanes) vector(static_cast<int>(channels % lanes));
+                       });
+}
+
+void list_square(const ops::Source& image, const std::array<int64_t, 3>& corner, int side, Pointer data, Pointer zeros,
+                 Pointer* pixels) {
+  // Copies, which the stores below can't be thought to change.
+  const auto [number, top, left] = corner;
+  const int64_t height = image.shape[2], width = image.shape[3];
+  const int64_t line_step = image.strides[2] * float_bytes, pixel_step = image.strides[3] * float_bytes;
+  Pointer line = data + number * image.strides[0] * float_bytes + top * line_step;
+  for (int64_t y = top; y < top + side; ++y, line += line_step) {
+    const auto limit = static_cast<uint64_t>(y >= 0 && y < height ? width : 0);
+    for (int64_t x = left; x < left + side; ++x)
+      *pixels++ = static_cast<uint64_t>(x) < limit ? line + x * pixel_step : zeros;
+  }
+}
 
 int choose_winograd_tile(const ops::Step& step, bool constant_weights) {
   const auto& [geometry, groups] = *step.as<ops::Convolution>();

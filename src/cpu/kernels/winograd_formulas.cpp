@@ -53,13 +53,21 @@ void add_pair(Line& results, Numbers row, const Line& terms) {
   results.insert(results.end(), {weighted_sum({1, odd_scale}, halves), weighted_sum({1, -odd_scale}, halves)});
 }
 
-Line transform_weights(int outputs, const Line& taps) {
-  Line results = {weighted_sum({1 / value_at(vanishing_polynomial(outputs, 0), 0)}, taps)};
+/// The weights' transform divides by the other points' distances, and the output's does not.
+double scale_at(int outputs, double point, bool is_of_taps) {
+  return is_of_taps ? 1 / value_at(vanishing_polynomial(outputs, point), point) : 1;
+}
+
+/// A polynomial's values at the points.
+template <bool is_of_taps>
+Line evaluate(int outputs, const Line& coefficients) {
+  Line results = {weighted_sum({scale_at(outputs, 0, is_of_taps)}, coefficients)};
   for (double p : positive_points(outputs)) {
-    const double scale = 1 / value_at(vanishing_polynomial(outputs, p), p);
-    add_pair(results, {scale, scale * p, scale * p * p}, taps);
+    Numbers powers = {scale_at(outputs, p, is_of_taps)};
+    while (powers.size() < coefficients.size()) powers.push_back(powers.back() * p);
+    add_pair(results, powers, coefficients);
   }
-  results.push_back(taps[2]);
+  results.push_back(coefficients.back());
   return results;
 }
 
@@ -70,14 +78,17 @@ Line transform_input(int outputs, const Line& pixels) {
   return results;
 }
 
-Line transform_output(int outputs, const Line& products) {
+/// The transpose of `evaluate`.
+template <bool is_of_taps>
+Line sum_powers(int outputs, const Line& products) {
   Line results;
-  for (int power = 0; power < outputs; ++power) {
-    Numbers factors = {power == 0 ? 1.0 : 0.0, power == outputs - 1 ? 1.0 : 0.0};
+  const int count = is_of_taps ? 3 : outputs;
+  for (int power = 0; power < count; ++power) {
+    Numbers factors = {power == 0 ? scale_at(outputs, 0, is_of_taps) : 0.0, power == count - 1 ? 1.0 : 0.0};
     Line terms = {products.front(), products.back()};
     size_t next = 1;
     for (double p : positive_points(outputs)) {
-      factors.push_back(std::pow(p, power));
+      factors.push_back(std::pow(p, power) * scale_at(outputs, p, is_of_taps));
       terms.push_back(power % 2 ? products[next] - products[next + 1] : products[next] + products[next + 1]);
       next += 2;
     }
@@ -105,10 +116,12 @@ expr::Formula in_both_directions(int outputs, int side, Line (*transform)(int, c
 
 }  // namespace
 
-expr::Formula winograd_weights_formula(int outputs) { return in_both_directions(outputs, 3, transform_weights); }
+expr::Formula winograd_weights_formula(int outputs) { return in_both_directions(outputs, 3, evaluate<true>); }
 expr::Formula winograd_input_formula(int outputs) { return in_both_directions(outputs, outputs + 2, transform_input); }
 expr::Formula winograd_output_formula(int outputs) {
-  return in_both_directions(outputs, outputs + 2, transform_output);
+  return in_both_directions(outputs, outputs + 2, sum_powers<false>);
 }
+expr::Formula winograd_gradient_formula(int outputs) { return in_both_directions(outputs, outputs, evaluate<false>); }
+expr::Formula winograd_taps_formula(int outputs) { return in_both_directions(outputs, outputs + 2, sum_powers<true>); }
 
 }  // namespace kiln::cpu

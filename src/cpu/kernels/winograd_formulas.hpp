@@ -9,5 +9,8 @@ namespace kiln::cpu {
 expr::Formula winograd_weights_formula(int outputs);
 expr::Formula winograd_input_formula(int outputs);
 expr::Formula winograd_output_formula(int outputs);
+/// For the weights' gradient, the transposes of the output's transform and of the weights': A dy A', and G' m G.
+expr::Formula winograd_gradient_formula(int outputs);
+expr::Formula winograd_taps_formula(int outputs);
 
 }  // namespace kiln::cpu
