@@ -32,6 +32,7 @@ PARTS = (
     "decoding",
     "recurrent",
     "cliffs",
+    "gradients",
 )
 FORMS = [*quantized.VARIANTS, *decoding.FORMS]
 PEERS = [library for library in TITLES if library != "kiln"]
@@ -48,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__, epilog="Lists are separated by commas.")
     add = parser.add_argument
-    add("--filter", type=listed, default=[], help=f"classes ({', '.join(report.CLASSES)}), or parts of a case's text")
+    add("--filter", type=listed, default=[], help=f"classes ({', '.join(report.FAMILIES)}), or parts of a case's text")
     add("--case", action="append", default=[], help='a case of your own, such as "matmul x=64x512 n=512 bias +gelu"')
     add(
         "--models",
@@ -69,6 +70,8 @@ def parse_arguments() -> argparse.Namespace:
     narrow = [text for text in options.case if text.partition(" ")[0] in precision.FORMS]
     options.case = [text for text in options.case if text not in narrow]
     selected = ["classes"] * bool(options.filter or options.case or options.set == "holdout")
+    if options.filter and set(options.filter) <= set(report.GRADIENTS):
+        selected = ["gradients"]
     selected += ["precision"] * bool(narrow)
     selected += ["quantized", "decoding"] * bool(options.forms)
     options.parts = options.parts or selected + ["models"] * bool(options.models) or list(PARTS)
@@ -99,6 +102,7 @@ class Results:
     description: str
     limits: dict[int, machine.Limits]
     classes: report.ByClass = field(default_factory=dict)
+    gradients: report.ByClass = field(default_factory=dict)
     overheads: list[Result] = field(default_factory=list)
     models: list[ModelResult] = field(default_factory=list)
     precision: list[Result] = field(default_factory=list)
@@ -144,13 +148,18 @@ class Run:
     def select(self, name: str, cases: list[Case]) -> list[Case]:
         # A class's name selects only that class, though it may also occur in other cases' text.
         words = self.options.filter
-        texts = [word for word in words if word not in report.CLASSES]
+        texts = [word for word in words if word not in report.FAMILIES]
         return [case for case in cases if not words or name in words or any(text in str(case) for text in texts)]
 
-    def classes(self) -> None:
-        options, done = self.options, self.results.classes
+    def gradients(self) -> None:
+        self.classes(gradients=True)
+
+    def classes(self, gradients: bool = False) -> None:
+        options, prefix = self.options, "gradient " * gradients
+        done = self.results.gradients if gradients else self.results.classes
+        families = report.GRADIENTS if gradients else report.CLASSES
         seed = options.seed if options.set == "holdout" else None
-        chosen = {name: self.select(name, cases_of(family, seed)) for name, family in report.CLASSES.items()}
+        chosen = {name: self.select(name, cases_of(family, seed)) for name, family in families.items()}
         chosen = {name: cases for name, cases in ({"own": options.case} if options.case else chosen).items() if cases}
         if not chosen:
             sys.exit(f"no class or case matches {','.join(options.filter)!r}")
@@ -162,14 +171,15 @@ class Run:
                 for threads, limits in self.results.limits.items():
                     done[name].append(contest(workload, self.libraries, threads, options.rounds, every_layout))
                     done[name][-1].floor = limits.floor(case)
-            self.show("cases", report.cases_table(done[name], plans=True), results=done[name])
+            self.show(f"{prefix}cases", report.cases_table(done[name], plans=True), results=done[name])
         results = [result for group in done.values() for result in group]
-        self.sections["cases"] = report.cases_table(results, plans=False).markdown()
+        self.sections[f"{prefix}cases"] = report.cases_table(results, plans=False).markdown()
         if "layouts" in options.parts:
-            self.show("layouts", report.layouts_table(results))
-        self.show("classes", report.summary_table(done, options.threads))
+            self.show(f"{prefix}layouts", report.layouts_table(results))
+        self.show(f"{prefix}classes", report.summary_table(done, options.threads))
         if seed is not None:
-            self.sections = {"holdout": f"Seed {seed}.\n\n{self.sections['classes']}"}
+            kept = {name: text for name, text in self.sections.items() if name == "holdout"}
+            self.sections = {**kept, f"{prefix}holdout": f"Seed {seed}.\n\n{self.sections[prefix + 'classes']}"}
 
     def overheads(self) -> None:
         results = self.results.overheads = overheads.measure(self.libraries, self.options.rounds)
@@ -259,7 +269,7 @@ def main() -> None:
     run = Run(options)
     stages = {"classes": run.classes, "layouts": run.classes, "overheads": run.overheads}
     stages |= {"models": run.models, "startup": run.models, "precision": run.precision, "quantized": run.quantized}
-    stages |= {"decoding": run.decoding, "recurrent": run.recurrent, "cliffs": run.cliffs}
+    stages |= {"decoding": run.decoding, "recurrent": run.recurrent, "cliffs": run.cliffs, "gradients": run.gradients}
     options.json.parent.mkdir(parents=True, exist_ok=True)
     for stage in dict.fromkeys(stage for part, stage in stages.items() if part in options.parts):
         stage()

@@ -17,17 +17,19 @@ WINDOWS = ("conv", "conv_transpose", "max_pool", "average_pool")
 IMAGES = (*WINDOWS, "batch_norm", "group_norm", "resize")
 ACTIVATIONS = ("relu", "sigmoid", "tanh", "silu", "gelu", "gelu_tanh", "mish", "hard_swish")
 BINARY = ("add", "mul")
+# These flags ask for a gradient, whose first result is then the output y. See `Case.shapes`.
+GRADIENTS = {"by_x", "by_w"}
 # Each operator's sizes besides x, and its flags. A size with "?" has a default.
 GRAMMAR = {
-    "conv": "k o? s? d? p? group? bias variable",
+    "conv": "k o? s? d? p? group? bias variable by_x by_w",
     "conv_transpose": "k o? s? p? bias",
     "matmul": "n bias variable transposed_x transposed_w",
-    "attention": "keys? kv? mask causal",
+    "attention": "keys? kv? mask causal by_x",
     "softmax": "axis? image",
-    "layer_norm": "",
+    "layer_norm": "by_x",
     "rms_norm": "",
     "group_norm": "groups",
-    "batch_norm": "",
+    "batch_norm": "by_x",
     "map": "image transposed_x",
     "transpose": "order",
     "max_pool": "k s? p?",
@@ -36,7 +38,7 @@ GRAMMAR = {
     "mean": "axes image",
     "resize": "scale linear",
 }
-FLAGS = {"bias", "variable", "transposed_x", "transposed_w", "mask", "causal", "image", "linear", "memory"}
+FLAGS = {"bias", "variable", "transposed_x", "transposed_w", "mask", "causal", "image", "linear", "memory", *GRADIENTS}
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,17 @@ class Case:
         return self.op in IMAGES or "image" in self.flags
 
     @property
+    def is_gradient(self) -> bool:
+        return bool(self.flags & GRADIENTS)
+
+    @cached_property
+    def forward(self) -> "Case":
+        return replace(self, flags=self.flags - GRADIENTS)
+
+    @property
     def valid(self) -> bool:
+        if self.is_gradient:
+            return self.forward.valid and not self.epilogue and len(self.flags & {"bias", *GRADIENTS}) == 1
         x = self.sizes["x"]
         ranks = (3, 4, 5) if self.image else {"attention": (4,), "matmul": range(2, 7)}.get(self.op, range(1, 7))
         positive = [value for name, value in self.sizes.items() if name not in ("p", "axis", "axes", "order")]
@@ -117,6 +129,8 @@ class Case:
     @cached_property
     def shapes(self) -> dict[str, Shape]:
         """Every operand, in the order that ONNX takes them, and the output y."""
+        if self.is_gradient:
+            return self.gradient_shapes()
         op, get = self.op, self.parameters
         y = x = get["x"]
         shapes = {"x": x}
@@ -152,8 +166,24 @@ class Case:
             shapes["other"] = y
         return {**shapes, "y": y}
 
+    def gradient_shapes(self) -> dict[str, Shape]:
+        """The forward operands that it reads, what the forward pass saved, and dy."""
+        shapes = dict(self.forward.shapes)
+        by = "w" if "by_w" in self.flags else "x"
+        shapes["dy"], shapes["y"] = shapes["y"], shapes[by]
+        if self.op == "conv":
+            del shapes[by]
+        elif self.op == "attention":
+            shapes |= {"output": shapes["dy"], "log_sum_exp": shapes["dy"][:-1]}
+        else:
+            del shapes["shift"]
+            shapes["mean"] = shapes["variance"] = shapes["scale"] if self.image else shapes["x"][:-1]
+        return shapes
+
     @property
     def constants(self) -> set[str]:
+        if self.is_gradient:  # Weights change with each step of training.
+            return set()
         return {"bias", "scale", "shift", *(() if "variable" in self.flags else ("w",))} & set(self.shapes)
 
     @property
@@ -163,6 +193,8 @@ class Case:
     @property
     def flops(self) -> float:
         """The multiplies and adds of the best known algorithm. Other arithmetic counts as free."""
+        if self.is_gradient:
+            return self.forward.flops * (2.5 if self.op == "attention" else 1)
         shapes, get = self.shapes, self.parameters
         if self.op == "conv":
             plain = get["s"] == get["d"] == (1, 1) and get["groups"] == (1,)

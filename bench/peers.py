@@ -35,6 +35,8 @@ def onednn(workload: Workload, layout: str, threads: int) -> Iterator[Entry]:
     inner_product, pool, graph: other primitives for the same job.
     """
     case = workload.case
+    if case.op == "attention" and case.is_gradient:  # It has no primitive for this.
+        return
     strategies = ["plain"]
     if case.image:
         strategies += ["reorder"] if "memory" not in case.flags else []
@@ -66,6 +68,8 @@ def onnx_entries(
 ) -> Iterator[Entry]:
     from .onnx_case import to_onnx
 
+    if workload.case.is_gradient:
+        return
     for strategy in ("", "spelled out") if workload.case.op == "attention" else ("",):
         model, loaded, calls = to_onnx(workload, layout, bool(strategy)), None, []
         for copy in workload.copies(layout):
@@ -104,6 +108,34 @@ def openvino(workload: Workload, layout: str, threads: int) -> Iterator[Entry]:
         return partial(super(InferRequest, request).infer, {}, share_outputs=True, decode_strings=False)
 
     return onnx_entries("openvino", workload, layout, partial(runtimes.open_openvino, threads=threads, shapes={}), bind)
+
+
+def torch_gradient(case: Case, given: dict[str, Any]) -> Callable[[], Any]:
+    """The operator that autograd calls."""
+    import torch
+
+    aten, get, dy, by_w = torch.ops.aten, case.parameters, given["dy"], "by_w" in case.flags
+    x, w = (given.get(name, given["y"]) for name in "xw")
+    if case.op == "conv":
+        w = w.contiguous(memory_format=torch.channels_last) if dy.ndim == 4 and not dy.is_contiguous() else w
+        window = get["s"], get["p"], get["d"], False, [0] * (dy.ndim - 2), get["groups"][0]
+        operator = partial(aten.convolution_backward, dy, x, w, None, *window, [not by_w, by_w, False])
+    elif case.op == "attention":
+        operands = (given[name] for name in ("dy", "x", "k", "v", "output", "log_sum_exp"))
+        backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+        operator = partial(backward, *operands, 0.0, "causal" in case.flags, attn_mask=given.get("mask"))
+    else:
+        scale, statistics, every = given["scale"], (given["mean"], (given["variance"] + 1e-5).rsqrt()), [True] * 3
+        if case.image:
+            operator = partial(aten.native_batch_norm_backward, dy, x, scale, None, None, *statistics, True, 0, every)
+        else:
+            operator = partial(aten.native_layer_norm_backward, dy, x, x.shape[-1:], *statistics, scale, scale, every)
+
+    def run() -> None:
+        given["result"] = None
+        given["result"] = operator()[by_w]
+
+    return run
 
 
 def torch_function(case: Case, given: dict[str, Any]) -> Callable[[], Any]:
@@ -163,7 +195,7 @@ def torch(workload: Workload, layout: str, threads: int) -> Iterator[Entry]:
 
     torch.set_num_threads(threads)
     copies = [{k: torch.from_numpy(v) for k, v in copy.items()} for copy in workload.copies(layout)]
-    calls = [torch_function(workload.case, copy) for copy in copies]
+    calls = [(torch_gradient if workload.case.is_gradient else torch_function)(workload.case, copy) for copy in copies]
 
     def deliver(index: int) -> None:
         calls[index]()

@@ -67,14 +67,66 @@ def slide(case: Case, x: ndarray, w: Any) -> ndarray:
     return y
 
 
-def attend(case: Case, q: ndarray, k: ndarray, v: ndarray, mask: ndarray | None) -> ndarray:
-    y = np.empty_like(q)
+def slide_back(case: Case, given: dict[str, ndarray]) -> ndarray:
+    """A convolution's gradient by x or by the weights."""
+    shapes, pads = case.forward.shapes, [(0, 0), (0, 0), *((p, p) for p in case.parameters["p"])]
+    x, w = np.pad(given.get("x", np.zeros(shapes["x"])), pads), given.get("w", np.zeros(shapes["w"]))
+    groups = case.parameters["groups"][0]
+    dy = given["dy"].reshape(len(x), groups, len(w) // groups, -1)
+    for tap, window in taps(case, shapes["y"][2:]):
+        if "by_w" in case.flags:
+            patch = x[window].reshape(len(x), groups, w.shape[1], -1)
+            w[tap] = (dy @ patch.swapaxes(2, 3)).sum(0).reshape(w.shape[:2])
+        else:
+            x[window] += (w[tap].reshape(groups, -1, w.shape[1]).swapaxes(1, 2).copy() @ dy).reshape(x[window].shape)
+    if "by_w" in case.flags:
+        return w
+    return x[tuple(slice(p, p + size) for (p, _), size in zip(pads, shapes["x"], strict=True))]
+
+
+def each_head(case: Case, given: dict[str, ndarray]) -> Iterator[tuple[Any, ndarray, ndarray, ndarray]]:
+    """Its index, scores, keys and values."""
+    q, k, v, mask = given["x"], given["k"], given["v"], given.get("mask")
     hidden = np.triu(np.full((q.shape[2], k.shape[2]), -np.inf), 1) if "causal" in case.flags else 0
     for batch, head in np.ndindex(q.shape[:2]):
         shared = batch, head * k.shape[1] // q.shape[1]
         scores = q[batch, head] @ k[shared].T / np.sqrt(q.shape[3]) + (hidden if mask is None else mask[batch, 0])
-        y[batch, head] = softmax(scores, 1) @ v[shared]
+        yield (batch, head), scores, k[shared], v[shared]
+
+
+def attend(case: Case, given: dict[str, ndarray]) -> ndarray:
+    """The output, or its gradient by the queries."""
+    y = np.empty_like(given["x"])
+    for head, scores, k, v in each_head(case, given):
+        weights = softmax(scores, 1)
+        if case.is_gradient:
+            slopes = given["dy"][head] @ v.T
+            y[head] = weights * (slopes - (weights * slopes).sum(1, keepdims=True)) @ k / np.sqrt(k.shape[1])
+        else:
+            y[head] = weights @ v
     return y
+
+
+def norm_axes(case: Case) -> Shape:
+    return (0, *range(2, len(case.shapes["x"]))) if case.image else (-1,)
+
+
+def norm_gradient(case: Case, given: dict[str, ndarray]) -> ndarray:
+    x, axes = given["x"], norm_axes(case)
+    dy, normal = given["dy"] * given["scale"].reshape(-1, *[1] * (x.ndim - 2) * case.image), standardize(x, axes)
+    centred = dy - dy.mean(axes, keepdims=True) - normal * (dy * normal).mean(axes, keepdims=True)
+    return np.asarray(centred / np.sqrt(x.var(axes, keepdims=True) + 1e-5))
+
+
+def saved_results(case: Case, inputs: dict[str, ndarray]) -> dict[str, ndarray]:
+    """What a gradient takes from the forward pass."""
+    given, saved = {name: array.astype(np.float64) for name, array in inputs.items()}, {}
+    if case.op == "attention":
+        sums = [np.logaddexp.reduce(scores, 1) for _, scores, _, _ in each_head(case, given)]
+        saved = {"output": attend(case.forward, given), "log_sum_exp": np.reshape(sums, case.shapes["log_sum_exp"])}
+    elif case.op != "conv":
+        saved = {"mean": given["x"].mean(norm_axes(case)), "variance": given["x"].var(norm_axes(case))}
+    return {name: array.astype(np.float32) for name, array in saved.items()}
 
 
 def resize(case: Case, x: ndarray) -> ndarray:
@@ -88,16 +140,18 @@ def resize(case: Case, x: ndarray) -> ndarray:
 
 def evaluate(case: Case, inputs: dict[str, ndarray]) -> ndarray:
     given = {name: array.astype(np.float64) for name, array in inputs.items()}
+    if case.is_gradient:
+        return {"conv": slide_back, "attention": attend}.get(case.op, norm_gradient)(case, given)
     x, get = given["x"], case.parameters
     formulas: dict[str, Callable[[], Any]] = {
         "map": lambda: x,
         "matmul": lambda: x @ given["w"],
-        "attention": lambda: attend(case, x, given["k"], given["v"], given.get("mask")),
+        "attention": lambda: attend(case, given),
         "softmax": lambda: softmax(x, get["axis"][0]),
-        "layer_norm": lambda: standardize(x, (-1,)),
+        "layer_norm": lambda: standardize(x, norm_axes(case)),
         "rms_norm": lambda: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5),
         "group_norm": lambda: standardize(x.reshape(len(x), get["groups"][0], -1), (2,)).reshape(x.shape),
-        "batch_norm": lambda: standardize(x, (0, *range(2, x.ndim))),
+        "batch_norm": lambda: standardize(x, norm_axes(case)),
         "transpose": lambda: x.transpose(get["order"]),
         "sum": lambda: x.sum(get["axes"], keepdims=True),
         "mean": lambda: x.mean(get["axes"], keepdims=True),

@@ -18,6 +18,8 @@ from .quantized import Agreement
 
 CAP = 8
 CLASSES = {family["name"]: family for family in SUITE["classes"]}
+GRADIENTS = {family["name"]: family for family in SUITE["gradients"]}
+FAMILIES = CLASSES | GRADIENTS
 ByClass = dict[str, list[Result]]
 
 
@@ -114,8 +116,8 @@ def summary_table(classes: ByClass, thread_counts: list[int]) -> Table:
     for threads in thread_counts:
         ratios = class_ratios(classes, threads)
         groups = {name: [r for r in results if r.threads == threads] for name, results in classes.items()}
-        labels = {name: (CLASSES[name]["title"], CLASSES[name]["target"]) for name in classes if name in CLASSES}
-        if len(classes) > 1:
+        labels = {name: (FAMILIES[name]["title"], FAMILIES[name]["target"]) for name in classes if name in FAMILIES}
+        if len(classes) > 1 and not GRADIENTS.keys() & classes:
             ratios["all"], groups["all"] = mean(ratios.values()), [r for group in groups.values() for r in group]
             labels["all"] = "Geometric mean", "2x"
         for name, results in groups.items():

@@ -27,11 +27,13 @@ class Workload:
         self.inputs = {k: dice.standard_normal(shape, np.float32) for k, shape in case.shapes.items() if k != "y"}
         if "w" in self.inputs:  # Keeps the results near 1, where activations do their usual work.
             self.inputs["w"] /= np.sqrt(
-                self.inputs["w"].size / case.shapes["y"][1] if case.image else case.shapes["x"][-1]
+                self.inputs["w"].size / case.forward.shapes["y"][1] if case.image else case.shapes["x"][-1]
             )
         if "mask" in self.inputs:
             self.inputs["mask"][...] = 0
             self.inputs["mask"][..., case.shapes["k"][2] * 7 // 8 + 1 :] = -1e9
+        if case.is_gradient:
+            self.inputs |= reference.saved_results(case, self.inputs)
         self.count = ceil(machine.streaming_bytes() / case.bytes) if "memory" in case.flags else 1
         # Every copy of the weights needs its own compiled program, so those that hardly matter are shared.
         self.shared = {k for k in case.constants if k != "w" or self.inputs[k].nbytes < case.bytes / 10}
@@ -44,7 +46,7 @@ class Workload:
 
     def order(self, name: str, layout: str) -> list[int]:
         axes = list(range(len(self.case.shapes[name])))
-        if layout == "channels-last" and name in ("x", "other", "y"):
+        if layout == "channels-last" and name in ("x", "other", "dy", *(() if "by_w" in self.case.flags else ("y",))):
             return [0, *axes[2:], 1]
         return [*axes[:-2], *axes[:-3:-1]] if f"transposed_{name}" in self.case.flags else axes
 

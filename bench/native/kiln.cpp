@@ -16,12 +16,28 @@ std::vector<kiln::Value> apply(const Problem& problem, Values& in) {
   const std::string& op = problem.op;
   const auto get = [&](const char* name) { return kiln::Dims(problem.parameters.at(name)); };
   const auto window = [&] { return kiln::Window{get("s"), get("d"), get("p"), get("p")}; };
-  const kiln::Value x = in["x"];
+  const kiln::Value x = in["x"], dy = in["dy"];
+  const kiln::AttentionOptions masks = {in["mask"], problem.flags.contains("causal")};
+  if (problem.flags.contains("by_w")) return {kiln::conv_weights_gradient(dy, x, get("k"), window(), get("groups")[0])};
+  if (dy && op == "conv")
+    return {kiln::conv_data_gradient(dy, in["w"], expand(dy.graph().scalar(0, kiln::f32), get("x")), window(),
+                                     get("groups")[0])};
+  if (dy && op == "attention") {
+    const auto [q, k, v] = kiln::attention_gradients(x, in["k"], in["v"], in["output"], in["log_sum_exp"], dy, masks);
+    return {q, k, v};
+  }
+  if (dy) {
+    const kiln::Value inverse = kiln::rsqrt(in["variance"] + 1e-5);
+    const auto [dx, scale, shift, residual] = op == "layer_norm"
+                                                  ? kiln::layer_norm_backward(dy, x, in["mean"], inverse, in["scale"])
+                                                  : kiln::batch_norm_backward(dy, x, in["mean"], inverse, in["scale"]);
+    return {dx, scale, shift};
+  }
   if (op == "map") return {x};
   if (op == "conv") return {kiln::conv(x, in["w"], in["bias"], window(), get("groups")[0])};
   if (op == "conv_transpose") return {kiln::conv_transpose(x, in["w"], in["bias"], window())};
   if (op == "matmul") return {in["bias"] ? kiln::matmul(x, in["w"]) + in["bias"] : kiln::matmul(x, in["w"])};
-  if (op == "attention") return {kiln::attention(x, in["k"], in["v"], {in["mask"], problem.flags.contains("causal")})};
+  if (op == "attention") return {kiln::attention(x, in["k"], in["v"], masks)};
   if (op == "softmax") return {kiln::softmax(x, static_cast<int>(get("axis")[0]))};
   if (op == "layer_norm") return {kiln::layer_norm(x, in["scale"], in["shift"])};
   if (op == "rms_norm") return {kiln::rms_norm(x, in["scale"])};

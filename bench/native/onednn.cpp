@@ -42,8 +42,10 @@ class Pipeline {
   Pipeline(const Problem& problem, std::string strategy) : problem_(problem), strategy_(std::move(strategy)) {
     omp_set_num_threads(problem.threads);
     for (const auto& [name, array] : problem.copies[0]) plain_[name] = {array.shape, f32, array.strides};
-    if (problem.op == "conv" && plain_["x"].get_ndims() == 3) lift_to_2d();
-    if (problem.op == "attention")
+    if (problem.op == "conv" && plain_["y"].get_ndims() == 3) lift_to_2d();
+    if (plain_.contains("dy"))
+      add_gradient();
+    else if (problem.op == "attention")
       add_attention();
     else
       add_operator();
@@ -168,25 +170,69 @@ class Pipeline {
     }
   }
 
+  Sizes get(const char* name) const { return problem_.parameters.at(name); }
+  /// oneDNN counts dilation from 0.
+  Sizes gaps() const {
+    Sizes sizes = get("d");
+    for (int64_t& size : sizes) --size;
+    return sizes;
+  }
+
+  void split_groups(memory::desc& weights) const {
+    Sizes shape = weights.get_dims();
+    if (const int64_t groups = get("groups")[0]; groups > 1) {
+      shape[0] /= groups;
+      shape.insert(shape.begin(), groups);
+    }
+    weights = dense(shape);
+  }
+
+  /// Weights and their gradient stay in oneDNN's own layout, as under an optimizer that keeps them so.
+  void add_gradient() {
+    constexpr auto training = dnnl::prop_kind::forward_training, backward = dnnl::prop_kind::backward;
+    const bool by_weights = problem_.flags.contains("by_w");
+    const memory::desc dy = layout("dy"), x = layout(by_weights ? "x" : "y");
+    const auto add = [&](const dnnl::primitive_desc_base& descriptor) {
+      Arguments arguments = {{DNNL_ARG_DIFF_DST, "dy"},
+                             {by_weights ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_DIFF_SRC, "y"},
+                             {DNNL_ARG_DIFF_SCALE, "scale's gradient"},
+                             {DNNL_ARG_DIFF_SHIFT, "shift's gradient"}};
+      for (const auto& argument : Arguments{{DNNL_ARG_SRC, "x"},
+                                            {DNNL_ARG_WEIGHTS, "w"},
+                                            {DNNL_ARG_SCALE, "scale"},
+                                            {DNNL_ARG_MEAN, "mean"},
+                                            {DNNL_ARG_VARIANCE, "variance"}})
+        if (plain_.contains(argument.second)) arguments.insert(argument);
+      steps_.push_back({descriptor, arguments});
+    };
+    const auto affine = dnnl::normalization_flags::use_scale | dnnl::normalization_flags::use_shift;
+    if (problem_.op == "layer_norm")
+      return add(dnnl::layer_normalization_backward::primitive_desc(
+          engine_, backward, x, dy, x, epsilon, affine, {engine_, training, x, x, epsilon, affine}, attributes()));
+    if (problem_.op == "batch_norm")
+      return add(dnnl::batch_normalization_backward::primitive_desc(
+          engine_, backward, x, dy, x, epsilon, affine, {engine_, training, x, x, epsilon, affine}, attributes()));
+    memory::desc& weights = plain_[by_weights ? "y" : "w"];
+    split_groups(weights);
+    const auto with_window = [&]<class Primitive>() {
+      return typename Primitive::primitive_desc(
+          engine_, algorithm::convolution_auto, x, any(weights), dy, get("s"), gaps(), get("p"), get("p"),
+          {engine_, training, algorithm::convolution_auto, x, any(weights), dy, get("s"), gaps(), get("p"), get("p")},
+          attributes());
+    };
+    if (by_weights) return add(with_window.operator()<dnnl::convolution_backward_weights>());
+    add(with_window.operator()<dnnl::convolution_backward_data>());
+  }
+
   dnnl::primitive_desc_base describe(const dnnl::primitive_attr& attr) {
     const std::string& op = problem_.op;
-    const auto get = [&](const char* name) { return problem_.parameters.at(name); };
-    const auto gaps = [&] {  // oneDNN counts dilation from 0.
-      Sizes sizes = get("d");
-      for (int64_t& size : sizes) --size;
-      return sizes;
-    };
+
     const memory::desc x = layout("x"), y = layout("y"),
                        bias = plain_.contains("bias") ? plain_["bias"] : memory::desc();
     constexpr auto scaled = dnnl::normalization_flags::use_scale;
     const auto affine = scaled | dnnl::normalization_flags::use_shift;
     if (op == "conv") {
-      Sizes shape = plain_["w"].get_dims();
-      if (const int64_t groups = get("groups")[0]; groups > 1) {
-        shape[0] /= groups;
-        shape.insert(shape.begin(), groups);
-      }
-      plain_["w"] = dense(shape);
+      split_groups(plain_["w"]);
       return dnnl::convolution_forward::primitive_desc(engine_, inference, algorithm::convolution_auto, x,
                                                        any(plain_["w"]), bias, y, get("s"), gaps(), get("p"), get("p"),
                                                        attr);
