@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import kiln
 
@@ -52,11 +53,16 @@ def captured(function: Callable[..., Any], sets: list[list[torch.Tensor]]) -> Ca
     return replay
 
 
+def flattened(results: Any) -> torch.Tensor:
+    return torch.cat([x.flatten() for x in results]) if isinstance(results, (tuple, list)) else results.flatten()
+
+
 def measure(case: cases.Case, options: argparse.Namespace) -> dict[str, Any]:
     torch.manual_seed(0)
     constants, first = [case.tensor(shape, True) for shape in case.constants], case.make_inputs()
     wide = torch.float64 if case.dtype == torch.float32 else torch.float32
-    reference = bound(case, TORCH, [x.to(wide) for x in constants])(*(x.to(wide) for x in first))
+    widened = [x.to(wide) if x.is_floating_point() else x for x in first]
+    reference = flattened(bound(case, TORCH, [x.to(wide) for x in constants])(*widened))
     input_bytes = sum(x.nbytes for x in first)
     moved = input_bytes + reference.numel() * case.dtype.itemsize
     count = 2 if constants else min(max(round(ROTATED_BYTES / input_bytes) + 1, 4), 16)
@@ -70,12 +76,14 @@ def measure(case: cases.Case, options: argparse.Namespace) -> dict[str, Any]:
         entries["tuned"] = kiln.jit(bound(case, KILN, constants), tune=True)
     if not options.no_compile:
         entries["compiled"] = compiled(entries["eager"])
+    if case.kind == "attention":
+        entries["flash"] = sdpa_kernel(SDPBackend.FLASH_ATTENTION)(entries["eager"])
     row = {"kind": case.kind, "name": case.name, "bytes": moved, "flops": case.flops, "errors": {}, "ready": {}}
     replays = {}
     for name, function in entries.items():
         began = time.perf_counter()
         result = function(*first)
-        row["errors"][name] = float((result - reference).norm() / reference.norm())
+        row["errors"][name] = float((flattened(result) - reference).norm() / reference.norm())
         row["ready"][name] = time.perf_counter() - began
         replays[name] = captured(function, sets)
     samples = [{name: replay() for name, replay in replays.items()} for _ in range(7)]
@@ -145,6 +153,7 @@ def main() -> None:
         us = row["us"]
         best = min(us["eager"], us.get("compiled", us["eager"]))
         cells = [case.kind, case.name + ("" if row["is_right"] else f" WRONG by {row['errors']['kiln']:.1e}")]
+        cells[1] += f" (Flash-2: {us['flash']:.1f})" if "flash" in us else ""
         cells += [f"{us[name]:.1f}" if name in us else "" for name in ("kiln", "eager", "compiled")]
         cells += [f"{best / us['kiln']:.2f}", f"{row['bytes'] / us['kiln'] / rate:.0%}"]
         cells += [f"{case.flops / us['kiln'] / 1e6:.0f}" if case.flops else ""] + (

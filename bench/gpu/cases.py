@@ -22,6 +22,7 @@ class Case:
     constants: list[Shape] = field(default_factory=list)
     dtype: torch.dtype = torch.bfloat16
     channels_last: bool = True
+    adjust: Callable[..., list[torch.Tensor]] = lambda *inputs: list(inputs)  # For inputs of other kinds.
 
     def tensor(self, shape: Shape, is_weight: bool) -> torch.Tensor:
         """Weights are scaled so that sums stay near 1, and a scale or a bias lies around 1/2."""
@@ -34,10 +35,8 @@ class Case:
         return x.contiguous(memory_format=torch.channels_last) if len(shape) == 4 and self.channels_last else x
 
     def make_inputs(self) -> list[torch.Tensor]:
-        return [
-            self.tensor(shape, i > 0 and shape != self.inputs[0] and self.kind != "attention")
-            for i, shape in enumerate(self.inputs)
-        ]
+        has_weights = not self.kind.startswith("attention")
+        return self.adjust(*(self.tensor(shape, has_weights and shape != self.inputs[0]) for shape in self.inputs))
 
 
 def rows(rows: int, length: int) -> list[Case]:
@@ -112,6 +111,67 @@ def attention(n: int, heads: int, queries: int, keys: int, size: int, causal: bo
         4 * n * heads * queries * keys * size / (1 + causal),
         channels_last=False,
     )
+
+
+def window(n: int, heads: int, tokens: int, size: int, before: int) -> Case:
+    name, flops = f"{n}x{heads}x{tokens}x{size}, window of {before + 1}", 4 * n * heads * tokens * before * size
+    shapes = [(n, heads, tokens, size)] * 3
+    return Case("attention_window", name, lambda f, *x: f.window(*x, before), shapes, flops, channels_last=False)
+
+
+def attention_step(n: int, heads: int, tokens: int, size: int, causal: bool = False) -> Case:
+    """The forward and the backward pass."""
+    name, flops = f"{n}x{heads}x{tokens}x{size}" + ", causal" * causal, 14 * n * heads * tokens**2 * size / (1 + causal)
+    shapes = [(n, heads, tokens, size)] * 4
+    return Case("attention_step", name, lambda f, *x: f.attention_step(*x, causal), shapes, flops, channels_last=False)
+
+
+def conv_gradients(n: int, c: int, side: int, outputs: int, k: int, stride: int = 1, groups: int = 1) -> list[Case]:
+    forward, out = conv(n, c, side, outputs, k, stride, groups), math.ceil(side / stride)
+    shapes = [(n, outputs, out, out), *forward.inputs[:2]]
+    return [
+        Case(kind, forward.name, lambda f, *x, i=i: f.conv_gradient(*x, stride, groups, i), shapes, forward.flops)
+        for i, kind in enumerate(("data_gradient", "weights_gradient"))
+        if i == 1 or c > 3
+    ]
+
+
+def row_gradients(rows: int, length: int) -> list[Case]:
+    def statistics(dy: torch.Tensor, x: torch.Tensor, scale: torch.Tensor) -> list[torch.Tensor]:
+        variance, mean = torch.var_mean(x.float(), -1, keepdim=True, correction=0)
+        return [dy, x, mean, variance.rsqrt(), scale]
+
+    x, size = (rows, length), f"{rows}x{length}"
+    return [
+        Case(
+            "row_gradient",
+            f"layer norm {size}",
+            lambda f, *x: f.layer_norm_backward(*x),
+            [x, x, x[1:]],
+            adjust=statistics,
+        ),
+        Case("row_gradient", f"softmax {size}", lambda f, *x: f.softmax_backward(*x), [x, x]),
+    ]
+
+
+def fp8(m: int, n: int, k: int) -> Case:
+    """With a scale for each row of both."""
+
+    def quantized(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        scales = [x.float().abs().amax(1, keepdim=True) / 400 for x in inputs]
+        return [(x / scale).to(torch.float8_e4m3fn) for x, scale in zip(inputs, scales, strict=True)] + scales
+
+    return Case(
+        "fp8", f"{m}x{n}x{k}", lambda f, *x: f.fp8_linear(*x), [(m, k), (n, k)], 2 * m * n * k, adjust=quantized
+    )
+
+
+def grouped(m: int, picks: int, matrices: int, n: int, k: int) -> Case:
+    def with_indices(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        return [*inputs, torch.rand(m, matrices, device="cuda").topk(picks).indices]
+
+    name, shapes = f"{m} rows by {picks} of {matrices} of {n}x{k}", [(m, k), (matrices, n, k)]
+    return Case("grouped", name, lambda f, *x: f.grouped(*x), shapes, 2 * m * picks * n * k, adjust=with_indices)
 
 
 def resnet50(batch: int) -> Case:
@@ -196,6 +256,13 @@ def main() -> list[Case]:
         conv(64, 64, 56, 64, 3), conv(64, 256, 14, 256, 3), conv(64, 64, 56, 256, 1), conv(64, 3, 224, 64, 7, 2),
         attention(4, 16, 4096, 4096, 128), attention(4, 16, 4096, 4096, 128, True), attention(32, 12, 128, 128, 64),
         attention(8, 32, 1, 8192, 128, group=4),
+        window(2, 16, 8192, 128, 1023),
+        fp8(4096, 4096, 4096), fp8(64, 4096, 4096), grouped(4096, 4, 32, 2048, 2048), grouped(4, 8, 64, 1024, 2048),
+        *row_gradients(32768, 768), *row_gradients(8192, 4096),
+        *conv_gradients(64, 64, 56, 64, 3), *conv_gradients(64, 256, 14, 256, 3), *conv_gradients(64, 128, 56, 128, 3, 2),
+        *conv_gradients(64, 64, 56, 256, 1), *conv_gradients(64, 3, 224, 64, 7, 2),
+        *conv_gradients(64, 144, 56, 144, 3, 1, 144),
+        attention_step(32, 12, 128, 64), attention_step(4, 16, 2048, 128, True),
         resnet50(64), resnet50(1), bert(32, 128), bert(1, 128),
     ]  # fmt: skip
 

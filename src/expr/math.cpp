@@ -189,6 +189,13 @@ Expr held_slope(Expr x, double limit, const Coefficients& numerator, const Coeff
   return rational(min_or_second(limit * limit, x * x), numerator, denominator);
 }
 
+/// Such a curve from 0 to 1. Its last node says which it is, for a target that has a quicker way.
+Expr distribution(Expr x, Expr slope, uint64_t which) {
+  const Expr above_zero = max_or_second(0.0, fma(x, slope, 0.5));
+  return x.formula->add(
+      {Op::min, f32, {static_cast<int16_t>(x.like(1).id), static_cast<int16_t>(above_zero.id), -1}, which});
+}
+
 }  // namespace
 
 Expr with_sign_of(Expr magnitude, Expr x) { return magnitude | (x & x.like(-0.0)); }
@@ -336,7 +343,7 @@ Expr normal_cdf(Expr x) {
   // Absolute error 6.6e-8.
   const Expr slope = held_slope(x, 5.2, {822702.125, 99947.8594, 11215.6055, 621.285645, 11.5707235},
                                 {2062209.38, 594225.625, 75612.5547, 5426.14844, 222.363556, 1});
-  return clamp(fma(x, slope, 0.5), 0, 1);
+  return distribution(x, slope, 1);
 }
 
 Expr normal_cdf_by_tanh(Expr x) {
@@ -344,7 +351,7 @@ Expr normal_cdf_by_tanh(Expr x) {
   // Absolute error 3.4e-8.
   const Expr slope = held_slope(x, 4.9, {915464, 81129.2812, 8256.5293, 349.47995, 10.0759811},
                                 {2294728.5, 587704.5, 60460.043, 3117.22607, 158.102448, 1});
-  return clamp(fma(x, slope, 0.5), 0, 1);
+  return distribution(x, slope, 2);
 }
 
 }  // namespace kiln::expr

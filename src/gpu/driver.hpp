@@ -54,6 +54,7 @@ struct TensorMap {
   int swizzle_bytes = 128;
   /// For the windows of a convolution: how far their corner stays from each side of the image, and its steps.
   Dims lower_corner = {}, upper_corner = {}, steps = {};
+  int64_t start = 0;  ///< In bytes, from the operand's address.
 };
 
 struct Parameter {

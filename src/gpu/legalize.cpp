@@ -2,12 +2,13 @@
 
 #include <bit>
 
+#include "gpu/kernels/contraction_problem.hpp"
 #include "gpu/kernels/loops.hpp"
 #include "gpu/kernels/window.hpp"
+#include "gpu/kernels/window_gradient.hpp"
 #include "gpu/source/memory.hpp"
 #include "gpu/tensor_cores/coded.hpp"
 #include "gpu/tensor_cores/types.hpp"
-#include "ops/grouped_matmul.hpp"
 #include "ops/sources.hpp"
 
 namespace kiln::gpu {
@@ -38,12 +39,6 @@ Dims weights_strides(const Step& use, const Source& weights) {
   // Tensor cores want narrow types along the depth, and plain arithmetic wants each depth's columns together.
   if (size_of(weights.dtype) < 4) std::swap(order[rank - 2], order[rank - 1]);
   return aligned_strides(weights.shape, order, weights.dtype);
-}
-
-/// A batch of weights is written out in full, even where it repeats one matrix.
-bool will_pack_nibbles(const Capabilities& device, const Step& use) {
-  const Dims& shape = use.sources[1].shape;
-  return packs_nibbles(device, use) && element_count(subrange(shape, 0, shape.size() - 2)) == 1;
 }
 
 int alignment_of(const ops::Schedule& schedule, const ops::Access& access) {
@@ -116,16 +111,70 @@ void align_matrices(ops::Schedule& schedule, Step& step, const TensorTypes& type
   }
 }
 
+/// The bytes of packed nibbles, in the other of their two orders: a chunk's 4 by 4 words are transposed.
+ops::Field with_turned_words(const ops::Access& bytes, int64_t count) {
+  return ops::Field::load({bytes.buffer, u8, bytes.offset, {64, 4, 16, 1}}, {count / 64, 4, 4, 4});
+}
+
 /// Gives each code its own byte again, a pair at a time.
 void unpack_nibbles(ops::Schedule& schedule, Source& weights) {
-  const int last = weights.shape.size() - 1;
-  const Dims pairs = {weights.shape[last], weights.shape[last - 1] / 2};
-  ops::FieldBuilder builder(pairs);
-  const expr::Expr byte = builder.load({weights.buffer, u8, weights.offset, row_major_strides(pairs)});
-  ops::Field spread = builder.finish((byte & 15) | (byte >> 4) << 8, u16);
-  weights.buffer = schedule.store(spread, {0, 1}).buffer;
+  const int depth_axis = weights.shape.size() - 2;
+  ops::Field pairs = with_turned_words(weights, ops::distinct_bytes(weights, weights.shape) / 2);
+  ops::Field* const fields[] = {&pairs};
+  ops::Field spread = schedule.combine(fields, pairs.shape, u16,
+                                       [](ops::FieldBuilder&, auto x) { return (x[0] & 15) | (x[0] >> 4) << 8; });
+  weights.buffer = schedule.store(spread, identity_order(4)).buffer;
   weights.offset = 0;
-  weights.strides[last] *= 2;
+  for (int axis = 0; axis < weights.shape.size(); ++axis) weights.strides[axis] *= axis == depth_axis ? 1 : 2;
+}
+
+/// Leaves a product of 8-bit floats only its codes as sources.
+void scale_in_epilogue(Step& step) {
+  const int last = step.extents.size() - 1;
+  reinterpret_sum(step, f32, [&](expr::Expr sum) {
+    const auto scale = [&](ops::Access source, int group_axis) {
+      source.strides[group_axis] = 0;
+      step.inputs.push_back(source);
+      return sum.formula->load(static_cast<int>(step.inputs.size()) - 1, source.dtype);
+    };
+    const expr::Expr of_columns = scale(step.sources[2], last - 1);
+    return sum * (scale(step.sources[3], last) * of_columns);
+  });
+  step.sources.resize(2);
+}
+
+/// Gives whether the coded kernel takes the step. Otherwise its sources become floats.
+bool legalize_codes(const Capabilities& device, ops::Schedule& schedule, Step& step) {
+  const int last = step.extents.size() - 1;
+  if (suits_coded_kernel(device, step)) {
+    align(schedule, step.sources[0], identity_order(last + 1));
+    if (!step.sources[1].packed) align(schedule, step.sources[1], joined(identity_order(last - 1), {last, last - 1}));
+    return true;
+  }
+  if (step.sources[1].packed && packs_nibbles(device, step)) unpack_nibbles(schedule, step.sources[1]);
+  step.sources[1].packed = false;
+  dequantize_sources(schedule, step, dequantizes_to_16_bits(device, step) ? step.sources[0].dtype : f32);
+  return false;
+}
+
+void legalize_matmul(const Capabilities& device, bool tf32, ops::Schedule& schedule, Step& step, bool is_grouped) {
+  if (const auto& coding = step.as<ops::Matmul>()->coding) {
+    if (coding->row_format != s8 && !is_grouped)
+      scale_in_epilogue(step);
+    else if (legalize_codes(device, schedule, step))
+      return;
+  }
+  if (const auto types = TensorTypes::of(device, step, tf32)) align_matrices(schedule, step, *types);
+}
+
+/// Its product is treated as any other.
+void legalize_grouped(const Capabilities& device, bool tf32, ops::Schedule& schedule, Step& step) {
+  const Source indices = step.sources.back();
+  step.sources.pop_back();
+  step.nest = ops::Matmul(step.as<ops::GroupedMatmul>()->product);
+  legalize_matmul(device, tf32, schedule, step, true);
+  step.nest = ops::GroupedMatmul{*step.as<ops::Matmul>()};
+  step.sources.push_back(indices);
 }
 
 void add_loops(const Capabilities& device, ops::Schedule& schedule, Step step) {
@@ -138,30 +187,13 @@ void add_loops(const Capabilities& device, ops::Schedule& schedule, Step step) {
 }
 
 void add_nest(const Capabilities& device, const CompileOptions& options, ops::Schedule& schedule, Step step) {
-  if (step.as<ops::ConvolutionWeights>()) unsupported("a convolution's weight gradient does not run on a GPU");
-  if (step.as<ops::AttentionGradient>()) unsupported("attention's gradient does not run on a GPU");
-  if (const auto* attention = step.as<ops::Attention>();
-      attention && (attention->is_windowed() || step.outputs.size() > 1))
-    unsupported("attention with a window or a log-sum-exp does not run on a GPU");
   if (const auto* check = step.as<ops::IndexCheck>(); check && check->size == 0) check->check(0);
-  if (step.as<ops::Matmul>() && step.as<ops::Matmul>()->coding) {
-    const int last = step.extents.size() - 1;
-    if (suits_coded_kernel(device, step)) {
-      align(schedule, step.sources[0], identity_order(last + 1));
-      if (!step.sources[1].packed) align(schedule, step.sources[1], joined(identity_order(last - 1), {last, last - 1}));
-      return schedule.add(std::move(step));
-    }
-    if (step.sources[1].packed && packs_nibbles(device, step)) unpack_nibbles(schedule, step.sources[1]);
-    step.sources[1].packed = false;
-    dequantize_sources(schedule, step, dequantizes_to_16_bits(device, step) ? step.sources[0].dtype : f32);
-  }
-  if (step.as<ops::Matmul>() || step.as<ops::Convolution>()) {
-    const auto types = TensorTypes::of(device, step.sources[0], step.sources[1], options.allow_tf32);
-    if (step.as<ops::Convolution>())
-      legalize_convolution(schedule, step, types.has_value());
-    else if (types)
-      align_matrices(schedule, step, *types);
-  }
+  if (step.as<ops::GroupedMatmul>()) legalize_grouped(device, options.allow_tf32, schedule, step);
+  if (step.as<ops::Matmul>()) legalize_matmul(device, options.allow_tf32, schedule, step, false);
+  if (step.as<ops::Convolution>())
+    legalize_convolution(schedule, step, TensorTypes::of(device, step, options.allow_tf32).has_value());
+  if (step.as<ops::ConvolutionWeights>() && (is_window_gradient(step) || TensorTypes::of(device, step, false)))
+    for (Source& image : step.sources) align(schedule, image, channels_last_order(image.shape.size()));
   schedule.add(std::move(step));
 }
 
@@ -169,28 +201,28 @@ void add_nest(const Capabilities& device, const CompileOptions& options, ops::Sc
 
 Dims packed_strides(const Capabilities& device, const Step& use, const Source& weights) {
   Dims strides = weights_strides(use, weights);
-  if (will_pack_nibbles(device, use)) strides.back() /= 2;
+  if (packs_nibbles(device, use))
+    for (int axis = 0; axis < strides.size(); ++axis) strides[axis] /= axis == strides.size() - 2 ? 1 : 2;
   return strides;
 }
 
 void write_packed(const Capabilities& device, ops::Schedule& schedule, const Step& use, const Source& weights,
                   const ops::Access& packed) {
   ops::Field low = ops::Field::load(weights, weights.shape), high = low;
-  if (!will_pack_nibbles(device, use)) return schedule.store_into(low, packed);
+  if (!packs_nibbles(device, use)) return schedule.store_into(low, packed);
   const int axis = weights.shape.size() - 2;
   low.slice(axis, 0, weights.shape[axis] / 2, 2);
   high.slice(axis, 1, weights.shape[axis] / 2, 2);
   ops::Field* const halves[] = {&low, &high};
+  const int64_t count = element_count(low.shape);
+  const ops::Access pairs = {schedule.temporary(u8, {count}, {0}).buffer, u8, 0, packed.strides};
   schedule.store_into(schedule.combine(halves, low.shape, u8,
                                        [](ops::FieldBuilder&, auto x) { return (x[0] & 15) | (x[1] & 15) << 4; }),
-                      packed);
+                      pairs);
+  schedule.store_into(with_turned_words(pairs, count), {packed.buffer, u8, packed.offset, {64, 16, 4, 1}});
 }
 
 void legalize(const Capabilities& device, const CompileOptions& options, ops::Schedule& schedule, Step step) {
-  if (step.as<ops::GroupedMatmul>()) {
-    for (Step& plain : ops::ungrouped(schedule, step)) legalize(device, options, schedule, std::move(plain));
-    return;
-  }
   const size_t first = schedule.steps.size();
   if (step.as<ops::Loops>())
     add_loops(device, schedule, std::move(step));

@@ -4,11 +4,13 @@
 
 #include "base/errors.hpp"
 #include "gpu/kernels/attention.hpp"
+#include "gpu/kernels/attention_gradient.hpp"
 #include "gpu/kernels/contraction.hpp"
 #include "gpu/kernels/loops.hpp"
 #include "gpu/kernels/scan.hpp"
 #include "gpu/kernels/scatter.hpp"
 #include "gpu/kernels/window.hpp"
+#include "gpu/kernels/window_gradient.hpp"
 #include "gpu/legalize.hpp"
 #include "gpu/tensor_cores/attention.hpp"
 #include "gpu/tensor_cores/coded.hpp"
@@ -100,35 +102,51 @@ class GpuTarget final : public graph::Target {
   Candidates candidates(const Step& step) const {
     if (step.as<ops::Loops>()) return loops_candidates(driver_, step);
     if (is_window(step)) return window_candidates(driver_, step);
-    if (step.as<ops::Matmul>() || step.as<ops::Convolution>()) return contractions(step);
+    if (is_window_gradient(step)) return window_gradient_candidates(driver_, step);
+    if (matmul_of(step) || step.as<ops::Convolution>() || step.as<ops::ConvolutionWeights>()) return contractions(step);
     if (step.as<ops::Attention>()) return attentions(step);
     if (step.as<ops::Scatter>())
       return {{"plain", 1, [&](Routine& routine) { routine.launches.push_back(write_scatter(driver_, step)); }}};
+    if (step.as<ops::AttentionGradient>()) return attention_gradients(step);
     if (!step.as<ops::Scan>() && !ops::checks_elements(step)) unsupported("a step does not run on a GPU");
     const auto write = step.as<ops::Scan>() ? write_scan : step.as<ops::Append>() ? write_append : write_index_check;
     return {{"plain", 1, [&, write](Routine& routine) { routine.launches.push_back(write(driver_, step)); }}};
   }
 
   Candidates contractions(const Step& step) const {
-    if (step.as<ops::Matmul>() && step.as<ops::Matmul>()->coding) return coded_candidates(driver_, step);
+    if (matmul_of(step) && matmul_of(step)->coding && !multiplies_codes(step)) return coded_candidates(driver_, step);
     Candidates all = contraction_candidates(driver_, step);
-    if (const auto types =
-            TensorTypes::of(driver_.capabilities, step.sources[0], step.sources[1], options_.allow_tf32)) {
+    if (const auto types = TensorTypes::of(driver_.capabilities, step, options_.allow_tf32)) {
       const auto problem = std::make_shared<const Contraction>(step, true);
       add_warp_contractions(all, driver_, problem, *types);
-      add_hopper_contractions(all, driver_, problem, *types);
+      // There a panel of A is 64 channels of one tap.
+      add_hopper_contractions(all, driver_,
+                              problem->sums_positions ? std::make_shared<const Contraction>(step, true, 64) : problem,
+                              *types);
     }
     return all;
   }
 
   Candidates attentions(const Step& step) const {
     Candidates all = attention_candidates(driver_, step);
-    const auto types = TensorTypes::of(driver_.capabilities, step.sources[0], step.sources[1], false);
+    const auto types = TensorTypes::of(driver_.capabilities, step, false);
     if (types && types->bytes == 2 && step.sources[2].dtype == step.sources[0].dtype &&
         !step.as<ops::Attention>()->scaled) {
       const auto problem = std::make_shared<const AttentionProblem>(step);
       add_warp_attentions(all, driver_, problem, *types);
       add_hopper_attentions(all, driver_, problem, *types);
+    }
+    return all;
+  }
+
+  Candidates attention_gradients(const Step& step) const {
+    const auto problem = std::make_shared<const AttentionProblem>(step);
+    Candidates all = attention_gradient_candidates(driver_, problem);
+    const auto types = TensorTypes::of(driver_.capabilities, step, false);
+    if (types && types->bytes == 2 && step.sources[2].dtype == step.sources[0].dtype &&
+        step.sources[3].dtype == step.sources[0].dtype) {
+      add_warp_attention_gradients(all, driver_, problem, *types);
+      add_hopper_attention_gradients(all, driver_, problem, *types);
     }
     return all;
   }

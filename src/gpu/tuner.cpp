@@ -45,8 +45,8 @@ class Stage {
  public:
   Stage(const Driver& driver, const ops::Step& step, int64_t scratch_bytes) : driver_(driver) {
     for (const ops::Source& source : step.sources) add(source, source.shape);
-    for (const auto* accesses : {&step.inputs, &step.outputs})
-      for (const ops::Access& access : *accesses) add(access, step.extents);
+    for (const ops::Access& input : step.inputs) add(input, step.extents);
+    for (size_t i = 0; i < step.outputs.size(); ++i) add(step.outputs[i], step.output_shape(i));
     addresses_.push_back({memory_.emplace_back(driver.allocate(scratch_bytes)).get()});
     addresses_.emplace_back();
   }

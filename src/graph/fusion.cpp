@@ -155,20 +155,22 @@ class Fuser {
     for (const expr::Op op : {expr::Op::load_at, expr::Op::position, expr::Op::reduce})
       if (map.formula.has(op)) return;
     std::optional<Step> best;
-    int best_writer = -1;
+    std::pair best_rank = {0, 0};
     for (int link = 0; link < std::ssize(map.inputs); ++link) {
       const int writer = writer_of(map.inputs[link]), buffer = map.inputs[link].buffer;
-      if (writer <= best_writer || !has_epilogue(steps_[writer]) || uses_[buffer].reads != 1 ||
+      // The widest result saves the most by never being stored.
+      const std::pair rank = {size_of(map.inputs[link].dtype), writer};
+      if (writer < 0 || rank <= best_rank || !has_epilogue(steps_[writer]) || uses_[buffer].reads != 1 ||
           uses_[buffer].writes != 1 || schedule_.buffers[buffer].kind != ops::Buffer::Kind::temporary ||
           schedule_.buffers[buffer].is_kept)
         continue;
       std::optional<Step> fused = with_epilogue(steps_[writer], map, link);
       if (!fused || fused->inputs.size() > max_epilogue_operands || !target_.can_fuse(steps_[writer], *fused)) continue;
       best = std::move(fused);
-      best_writer = writer;
+      best_rank = rank;
     }
     if (!best) return;
-    gone_[best_writer] = true;
+    gone_[best_rank.second] = true;
     steps_[index] = std::move(*best);
   }
 

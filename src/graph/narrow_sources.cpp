@@ -92,11 +92,16 @@ Value matmul_on(const Origin& a, const Origin& b, const std::vector<Value>& inpu
   ops::Matmul::Coding coding{b.elements.dtype(), b.is_uniform(1U << b_depth) ? depth : b.group, bool{b.zero_point}};
   std::vector<Value> sources = {narrow_float(a, inputs[0]), b.elements, shortened(b.scale)};
   if (b.zero_point) sources.push_back(b.zero_point);
-  if (a.scale && a.elements.dtype() == s8 && !a.zero_point && !expr::is_float_code(coding.format) &&
-      a.has_groups_along(a_depth)) {
+  if (a.scale && !a.zero_point && a.has_groups_along(a_depth)) {
+    const auto is_fp8 = [](DType type) { return type == f8e4m3 || type == f8e5m2; };
+    const DType format = a.elements.dtype();
     const int64_t group = a.is_uniform(1U << a_depth) ? coding.group : a.group;
-    coding.has_row_scales = group == coding.group || (coding.group == depth && group % group_multiple == 0);
-    if (coding.has_row_scales) coding.group = group, sources[0] = a.elements, sources.push_back(a.scale);
+    coding.has_row_scales =
+        format == s8 && !expr::is_float_code(coding.format)
+            ? group == coding.group || (coding.group == depth && group % group_multiple == 0)
+            : is_fp8(format) && is_fp8(coding.format) && !b.zero_point && std::min(group, coding.group) == depth;
+    if (coding.has_row_scales)
+      coding.group = group, coding.row_format = format, sources[0] = a.elements, sources.push_back(a.scale);
   }
   return ops::add_node<ops::CodedProduct>(sources, coding, dtype);
 }

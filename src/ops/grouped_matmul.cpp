@@ -1,7 +1,5 @@
 // A grouped matmul is stated as the product of each row with every matrix, and a pick from those. The pick then narrows
 // whatever the product was lowered to, so weights of every type and format serve.
-#include "ops/grouped_matmul.hpp"
-
 #include <kiln/decoding.hpp>
 
 #include "ops/gradient.hpp"
@@ -77,16 +75,6 @@ class PickProducts final : public Operator {
 };
 
 }  // namespace
-
-std::vector<Step> ungrouped(Schedule& schedule, const Step& step) {
-  std::vector<Step> earlier = std::exchange(schedule.steps, {});
-  Step product{step.as<GroupedMatmul>()->product, replaced(step.extents, 1U, step.sources[1].shape[0]), step.sources};
-  product.sources.pop_back();
-  const Field all = schedule.add_nest(std::move(product), step.outputs[0].dtype, identity_order(3));
-  schedule.store_into(picked_from(schedule, all, Field::load(step.sources.back(), step.sources.back().shape)),
-                      step.outputs[0]);
-  return std::exchange(schedule.steps, std::move(earlier));
-}
 
 }  // namespace ops
 

@@ -45,7 +45,8 @@ Field as_reduction(const Step& step, DType dtype) {
     return operands.size() > 1 ? dequantized(format, operands) : operands[0];
   };
   const std::vector<Source>& all = step.sources;
-  const expr::Expr a = factor(coding.has_row_scales ? std::vector{all[0], all.back()} : std::vector{all[0]}, s8, true);
+  const expr::Expr a =
+      factor(coding.has_row_scales ? std::vector{all[0], all.back()} : std::vector{all[0]}, coding.row_format, true);
   const expr::Expr b = factor({all.begin() + 1, all.end() - coding.has_row_scales}, coding.format, false);
   return builder.finish_reduced(reduce(expr::Reducer::sum, a * b), dtype, step.extents, 3U << rank, true);
 }

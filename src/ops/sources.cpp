@@ -40,7 +40,7 @@ void dequantize_rows(Schedule& schedule, Step& step, DType dtype) {
   auto* matmul = std::get_if<Matmul>(&step.nest);
   if (!matmul || !matmul->coding || !std::exchange(matmul->coding->has_row_scales, false)) return;
   Source rows[] = {step.sources[0], step.sources.back()};
-  dequantize_source(schedule, rows, s8, step.extents.size() - 1, matmul->coding->group, dtype);
+  dequantize_source(schedule, rows, matmul->coding->row_format, step.extents.size() - 1, matmul->coding->group, dtype);
   step.sources[0] = rows[0];
   step.sources.pop_back();
 }

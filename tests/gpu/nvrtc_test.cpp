@@ -143,6 +143,37 @@ TEST_P(Nvrtc, Products) {
       s8, {{2, 32, 14, 14}, {64, 32, 3, 3}}, [](const Values& x) { return conv_integer(x[0], x[1]); }, "", true);
 }
 
+TEST_P(Nvrtc, GroupedAndEightBitProducts) {
+  for (const char* strategy : {"mma", "wgmma"}) {
+    add(
+        bf16, {{512, 256}, {4, 256, 128}, {512}},
+        [](const Values& x) { return grouped_matmul(x[0], x[1], cast(x[2], s32)); }, strategy);
+    add(
+        bf16, {{512, 256}, {512, 1}},
+        [](const Values& x) {
+          const Value numbers = dequantize(cast(x[0], f8e4m3), {x[1]});
+          return matmul(numbers, transpose(numbers));
+        },
+        strategy);
+  }
+}
+
+TEST_P(Nvrtc, Gradients) {
+  for (const auto& [strategy, groups] : {std::pair{"mma", 1}, {"wgmma", 1}, {"", 64}})
+    add(
+        bf16, {{8, 64, 26, 26}, {8, 64, 28, 28}},
+        [groups = groups](const Values& x) {
+          return conv_weights_gradient(x[0], x[1], {3, 3}, {}, groups);
+        },
+        strategy, true);
+  add(bf16, {{2, 8, 256, 64}}, [](const Values& x) {
+    const AttentionOptions options = {.causal = true, .keys_before = 100};
+    return attention_gradients(x[0], x[0], x[0], attention(x[0], x[0], x[0], options),
+                               attention_log_sum_exp(x[0], x[0], x[0], options), x[0], options)
+        .k;
+  });
+}
+
 TEST_P(Nvrtc, Attention) {
   for (const DType type : {f32, f16, bf16})
     add(type, {{2, 8, 256, 64}, {2, 2, 256, 64}},

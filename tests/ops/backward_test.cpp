@@ -1,4 +1,5 @@
 // The gradients of convolution and attention, and attention's window.
+#include "device.hpp"
 #include "geometry.hpp"
 
 namespace kiln::test {
@@ -121,8 +122,8 @@ Arrays attention_with_gradients(const Arrays& in, const ArrayAttentionOptions& o
           summed_to(matmul(turned(slopes), q), in[1].shape), summed_to(matmul(turned(weights), dy), in[2].shape)};
 }
 
-void check_attention_gradients(Random& random, DType type, int64_t queries, int64_t keys, int64_t depth,
-                               int64_t width) {
+void check_attention_gradients(Random& random, DType type, int64_t queries, int64_t keys, int64_t depth, int64_t width,
+                               const Options& how = {}) {
   const Dims shared = {random.size(2), random.size(2)};
   const Dims batch = {random.one_in(4) ? 2 : shared[0], shared[1] * random.pick({1, 1, 2})};
   Arrays inputs = {random.array(type, join(batch, {queries, depth}), -2, 2),
@@ -147,13 +148,24 @@ void check_attention_gradients(Random& random, DType type, int64_t queries, int6
   };
   // The gradients start from the output as it was rounded, and sum over as many queries as there are.
   const double error = (type == f32 ? 4e-6 : 4 * ulp(type, 1)) * std::sqrt(1 + static_cast<double>(queries) / 8);
-  check(random, inputs, function, {.relative = 4e-6, .absolute = error});
+  check(random, inputs, function, {.relative = 4e-6, .absolute = error}, how);
 }
 
 TEST(AttentionGradient, MasksWindowsAndGroupedHeads) {
   for_each_seed(150, [](Random& random) {
     const Dims sizes = {random.size(70), random.size(70), random.size(40), random.size(40)};
     check_attention_gradients(random, random.narrow_float_type(), sizes[0], sizes[1], sizes[2], sizes[3]);
+  });
+}
+
+TEST(AttentionGradient, LargeHeadsOfTheSizesThatTensorCoresTake) {
+  for_each_seed(gpu_seeds(2, 100), [](Random& random) {
+    const int64_t depth = random.pick({32, 40, 64, 64, 128, 144, 256}), width = random.one_in(4) ? 48 : depth;
+    const Dims sizes = {random.size(200), random.size(300)};
+    const std::string strategy = random.pick<std::string>(
+        {"mma", "mma tile=128x32", "wgmma tile=64x64", "wgmma tile=128x64", "wgmma tile=128x128"});
+    check_attention_gradients(random, random.pick({f16, bf16}), sizes[0], sizes[1], depth, width,
+                              {std::vector(4, Role::fixed), {.strategy = strategy}, {}, true});
   });
 }
 

@@ -269,6 +269,27 @@ TEST(CodedWeights, WholeChunks) {
   });
 }
 
+TEST(CodedWeights, EightBitFloatsOnBothSides) {
+  for_each_seed(gpu_seeds(30, 100), [](Random& random) {
+    const int64_t rows = random.size(200), depth = random.one_in(4) ? random.size(300) : 16 * random.size(40),
+                  columns = random.size(200);
+    const auto side = [&](const Dims& shape, const Dims& scales) {
+      return Coded(random, random.pick({f8e4m3, f8e5m2}), shape, random.one_in(3) ? Dims{1, 1} : scales, false);
+    };
+    const Coded a = side({rows, depth}, {rows, 1}), b = side({depth, columns}, {1, columns});
+    const auto build = [&](const Values& v) {
+      return matmul(dequantize(cast(v[0], a.type), {v[1]}), dequantize(cast(v[2], b.type), {v[3]}));
+    };
+    const Array answer = as_type(matmul(a.numbers(), b.numbers()), f32);
+    const Role role = random.pick({Role::fixed, Role::constant});
+    Subject subject(random, {a.codes, a.scale, b.codes, b.scale}, {build, answer},
+                    {{Role::fixed, Role::fixed, role, role}});
+    expect_close(subject.run({a.codes, a.scale, b.codes, b.scale})[0], answer,
+                 tested_device().kind == Device::Kind::cuda ? Bound{.of_terms = 0x1p-10} : sum_bound,
+                 matmul(magnitudes(a.numbers()), magnitudes(b.numbers())));
+  });
+}
+
 TEST(CodedWeights, LargeLayers) {
   for_each_seed(12, [](Random& random) {
     check_coded_matmul(random, {}, random.size(3), 1152, 333);

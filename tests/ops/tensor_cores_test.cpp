@@ -7,10 +7,30 @@ namespace kiln::test {
 namespace {
 
 Options forcing(Random& random, std::vector<Role> roles) {
-  const std::string strategy = random.pick<std::string>(
-      {"mma", "mma", "mma split=2", "mma warps=2x4", "mma warps=1x4", "mma stages=4", "wgmma alone", "wgmma together",
-       "wgmma turns", "wgmma together cluster=2", "wgmma turns cluster=2", "wgmma split=2", "wgmma tile=128x256",
-       "wgmma tile=256x64", "wgmma turns tile=128x128", "wgmma tile=64x96", "wgmma tile=192x64", "wgmma tile=128x128"});
+  const std::string strategy = random.pick<std::string>({"mma",
+                                                         "mma",
+                                                         "mma split=2",
+                                                         "mma warps=2x4",
+                                                         "mma warps=1x4",
+                                                         "mma stages=4",
+                                                         "wgmma alone",
+                                                         "wgmma together",
+                                                         "wgmma turns",
+                                                         "wgmma together cluster=2",
+                                                         "wgmma turns cluster=2",
+                                                         "wgmma split=2",
+                                                         "wgmma tile=128x256",
+                                                         "wgmma tile=256x64",
+                                                         "wgmma turns tile=128x128",
+                                                         "wgmma tile=64x96",
+                                                         "wgmma tile=192x64",
+                                                         "wgmma tile=128x128",
+                                                         "wgmma stored",
+                                                         "wgmma copied alone",
+                                                         "wgmma copied turns",
+                                                         "wgmma copied together",
+                                                         "wgmma copied tile=128x192",
+                                                         "wgmma copied tile=256x64"});
   note("strategy: " + strategy);
   return {std::move(roles), {.direct_arithmetic = true, .strategy = strategy}, {}, !random.one_in(4)};
 }
@@ -49,10 +69,53 @@ TEST(TensorCores, LargeMatmulOfManyTilesWithAnEpilogue) {
                   columns = mostly_aligned(random, 200);
     // Small whole numbers make every step exact, so that rounding between the operators can't differ.
     const auto whole = [&](const Dims& shape) { return cast(random.array(s32, shape, -1, 1), f16); };
+    const int64_t kind = random.between(0, 3);
     check(
         random, {whole({rows, depth}), whole({depth, columns}), whole({columns}), whole({rows, columns})},
-        [](const auto& x) { return relu(matmul(x[0], x[1]) + x[2]) + x[3]; }, {},
-        forcing(random, {Role::fixed, Role::weights, Role::weights, Role::fixed}));
+        [&](const auto& x) {
+          const auto sums = relu(matmul(x[0], x[1]) + x[2]);
+          return kind == 0 ? sums : kind == 1 ? tanh((sums + x[3]) * 0.125) : sums + x[3];
+        },
+        {.ulps = kind == 1 ? 1.0 : 0}, forcing(random, {Role::fixed, Role::weights, Role::weights, Role::fixed}));
+  });
+}
+
+TEST(TensorCores, GroupedMatmul) {
+  for_each_seed(gpu_seeds(6, 100), [](Random& random) {
+    const DType type = random.pick({f16, bf16});
+    const int64_t rows = random.size(400), picks = random.size(3), matrices = random.size(9),
+                  depth = random.one_in(2) ? 128 * random.size(2) : mostly_aligned(random, 200),
+                  columns = mostly_aligned(random, 150);
+    // Some matrices are never picked, and small whole numbers stand for themselves as codes.
+    const Array x = random.array(type, {rows, depth}), codes = random.array(s8, {matrices, depth, columns}, -8, 7),
+                indices = random.array(s32, {rows, picks}, 0, static_cast<double>(random.size(matrices) - 1));
+    const Array all = matmul(x, cast(codes, type));
+    const Array answer = Array::generate(type, {rows, picks, columns}, [&](const Dims& at) {
+      return all[{static_cast<int64_t>(indices[{at[0], at[1]}]), at[0], at[2]}];
+    });
+    const DType format = random.pick({type, type, s4, s8});
+    const auto build = [&](const Values& v) {
+      const Value weights = cast(v[1], format);
+      return grouped_matmul(v[0], format == type ? weights : dequantize(weights, {v[3]}), v[2]);
+    };
+    check(random, {x, codes, indices, Array(type, {matrices, 1, columns}, {1})}, {build, answer}, {.absolute = 1e-3},
+          forcing(random, {Role::fixed, Role::weights, Role::fixed, Role::constant}));
+  });
+}
+
+TEST(TensorCores, WeightsGradient) {
+  for_each_seed(gpu_seeds(6, 160), [](Random& random) {
+    const Geometry g = random_geometry(random);
+    const int64_t groups = random.pick({1, 1, 1, 2}), outputs = groups * mostly_aligned(random, 80);
+    const Array x =
+        random.array(random.pick({f16, bf16}), join({random.size(3), groups * mostly_aligned(random, 80)}, g.sizes));
+    Graph graph;
+    const Value y = conv(graph.input("x", f32, x.shape),
+                         graph.input("w", f32, join({outputs, x.shape[1] / groups}, g.kernel)), {}, g.window, groups);
+    check(
+        random, {random.array(x.dtype, y.shape()), x},
+        [&](const auto& in) { return conv_weights_gradient(in[0], in[1], g.kernel, g.window, groups); }, sum_bound,
+        forcing(random, {Role::fixed, Role::fixed}));
   });
 }
 

@@ -8,7 +8,8 @@ Arithmetic for_codes(const ops::Step& step, const ops::Matmul::Coding& coding) {
   const Dims& shape = step.sources[1].shape;
   const int64_t depth = shape[shape.size() - 2], span = std::min(coding.group, depth);
   const bool has_byte_dots = dots.u8_s8 || (expr::bit_count(coding.format) == 4 && (dots.s8_s8 || dots.short_sums));
-  Arithmetic arithmetic{coding.has_row_scales && has_byte_dots ? s8 : f32, coding.format, 128, step.sources[2].dtype};
+  Arithmetic arithmetic{coding.has_row_scales && coding.row_format == s8 && has_byte_dots ? s8 : f32, coding.format,
+                        128, step.sources[2].dtype};
   // A lone group is filled up to whole chunks.
   while (span % arithmetic.chunk && arithmetic.chunk > (span < depth ? 16 : 32)) arithmetic.chunk /= 2;
   if (coding.has_zero_points) arithmetic.zero_point = size_of(step.sources[3].dtype) == 1 ? step.sources[3].dtype : f32;

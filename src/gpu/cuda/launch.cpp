@@ -46,7 +46,8 @@ class Arguments {
       words_[i] = is_number ? value : reinterpret_cast<int64_t>(buffer) + offset + value;
       pointers_[i] = &words_[i];
       if (kind != Parameter::Kind::tensor_map) continue;
-      encode(maps_[value], launch.tensor_maps[value], static_cast<std::byte*>(buffer) + offset);
+      encode(maps_[value], launch.tensor_maps[value],
+             static_cast<std::byte*>(buffer) + offset + launch.tensor_maps[value].start);
       pointers_[i] = &maps_[value];
     }
   }

@@ -59,7 +59,8 @@ void Afterword::add_to(Routine& routine, const Driver& driver) {
 void add_sum_of_parts(Routine& routine, const Driver& driver, const ops::Step& step, int64_t parts, const Dims& order) {
   Afterword sum(step, parts);
   const Dims strides = joined({element_count(step.extents)}, dense_strides(step.extents, order));
-  sum.write_epilogue(reduce(expr::Reducer::sum, sum.read_scratch(routine, step.sum_type(), strides)));
+  const Expr part = sum.read_scratch(routine, step.sum_type(), strides);
+  sum.write_epilogue(parts > 1 ? reduce(expr::Reducer::sum, part) : part);
   sum.add_to(routine, driver);
 }
 

@@ -1,8 +1,7 @@
 #include "gpu/kernels/attention.hpp"
 
-#include <cmath>
-
 #include "gpu/kernels/attention_problem.hpp"
+#include "gpu/kernels/attention_tiles.hpp"
 #include "gpu/kernels/exchange.hpp"
 
 namespace kiln::gpu {
@@ -10,8 +9,7 @@ namespace {
 
 using expr::Reducer;
 
-struct Strategy {
-  Tile scores, values;  ///< Queries by keys, and queries by the values' columns. They have the same threads.
+struct Strategy : AttentionTiles {
   int64_t parts, part_keys;
 };
 
@@ -35,9 +33,8 @@ class AttentionWriter {
     head_ = index[0];
     first_row_ = w_.product(index[2], tile_.rows);
     first_column_ = w_.product(index[3], wide.columns);
-    const Code first_key = w_.product(index[1], w_.size(strategy_.part_keys));
-    end_ = w_.index("min((Index)({} + {}), (Index){})", first_key, w_.size(strategy_.part_keys),
-                    problem_.end_of_keys(w_, head_, first_row_, tile_.rows));
+    Code first_key;
+    std::tie(first_key, end_) = problem_.keys_seen(w_, head_, first_row_, tile_.rows, index[1], strategy_.part_keys);
     sums_ = w_.array("float", int64_t{wide.thread_rows} * wide.thread_columns, "0");
     for (int i = 0; i < tile_.thread_rows; ++i) {
       tops_.push_back(w_.variable("float", lowest()));
@@ -51,14 +48,9 @@ class AttentionWriter {
 
     const Codes totals = exchange(w_, team_, {Reducer::sum, f32}, totals_);
     std::vector<AttentionProblem::Row> rows;
-    for (int i = 0; i < tile_.thread_rows; ++i) {
-      rows.push_back({w_.sum(first_row_, values_.row(i)), tops_[i], totals[i]});
-      for (int j = 0; j < wide.thread_columns; ++j) {
-        if (j % values_.run_of(wide.thread_columns) == 0)
-          rows.back().runs.push_back({w_.sum(first_column_, values_.column(j)), {}});
-        rows.back().runs.back().second.push_back(text("{}[{}]", sums_, i * wide.thread_columns + j));
-      }
-    }
+    for (int i = 0; i < tile_.thread_rows; ++i)
+      rows.push_back({w_.sum(first_row_, values_.row(i)), tops_[i], totals[i],
+                      strategy_.runs(w_, values_, sums_, i, first_column_)});
     problem_.write(w_, head_, rows, strategy_.parts, index[1]);
     return w_.finish(element_count(tiles));
   }
@@ -118,19 +110,11 @@ class AttentionWriter {
     return scores;
   }
 
-  void add_values(const std::vector<Codes>& weights) {
-    const Code shared = w_.local_array("uint", int64_t{tile_.columns} * Tile::pitch(tile_.rows), "weights");
-    const int run = scores_.run_of(tile_.thread_rows);
-    for (int j = 0; j < tile_.thread_columns; ++j)
-      for (int i = 0; i < tile_.thread_rows; i += run) {
-        Codes column;
-        for (int lane = 0; lane < run; ++lane)
-          column.push_back(
-              problem_.scaled(w_, weights[i + lane][j], 2, head_, w_.sum("keys", scores_.column(j)), end_));
-        store_local(w_, shared, w_.index("{} * {} + {}", scores_.column(j), Tile::pitch(tile_.rows), scores_.row(i)),
-                    pack(w_, f32, column));
-      }
-    values_.add(sums_, shared,
+  void add_values(std::vector<Codes> weights) {
+    for (Codes& row : weights)
+      for (int j = 0; j < tile_.thread_columns; ++j)
+        row[j] = problem_.scaled(w_, row[j], 2, head_, w_.sum("keys", scores_.column(j)), end_);
+    values_.add(sums_, strategy_.share(w_, scores_, weights),
                 matrix(2, false,
                        [&](const Code& line, const Code& key) {
                          return problem_.key_at(w_, 2, head_, key,
@@ -153,61 +137,27 @@ double cost_of(const Capabilities& device, const AttentionProblem& problem, cons
   const Tile &scores = strategy.scores, &values = strategy.values;
   const int64_t blocks =
       problem.heads * strategy.parts * ceil_div(problem.rows, scores.rows) * ceil_div(problem.columns, values.columns);
-  const auto step_cycles = [](const Tile& tile) {
-    return (tile.threads() * (tile.thread_rows * tile.thread_columns + 2.0 * (tile.thread_rows + tile.thread_columns)) +
-            6.0 * (tile.rows + tile.columns)) /
-           128;
-  };
-  const auto depth = static_cast<double>(round_up(problem.depth, scores.depth));
-  const double busy =
-      depth * step_cycles(scores) + scores.columns * step_cycles(values) + scores.rows * scores.columns / 6.0;
-  const double waiting = 700 * (depth / scores.depth + 1.0 * scores.columns / values.depth + 2);
+  const auto tiles = static_cast<double>(ceil_div(problem.count_seen(scores.rows, strategy.part_keys), scores.columns));
   const auto in_turn = static_cast<double>(ceil_div(blocks, device.units));
-  const auto tiles = static_cast<double>(ceil_div(strategy.part_keys, scores.columns));
   // Too many keys in one sum would drift.
-  return (tiles * std::max(in_turn * busy, std::ceil(in_turn / 4) * waiting) +
-          (strategy.parts > 1 ? 5000 + in_turn * 1000 : 0)) *
+  return (tiles * strategy.cycles(device, problem.depth, blocks) + (strategy.parts > 1 ? 5000 + in_turn * 1000 : 0)) *
          (strategy.part_keys > 8192 ? 2 : 1);
 }
 
 }  // namespace
 
 Candidates attention_candidates(const Driver& driver, const ops::Step& step) {
-  const Capabilities& device = driver.capabilities;
   const auto problem = std::make_shared<const AttentionProblem>(step);
   Candidates candidates;
-  for (Tile scores : {Tile{64, 64, 0, 4, 4},
-                      {64, 64, 0, 8, 4},
-                      {32, 64, 0, 4, 4},
-                      {32, 32, 0, 4, 4},
-                      {16, 32, 0, 2, 4},
-                      {4, 64, 0, 1, 2},
-                      {4, 64, 0, 4, 1},
-                      {4, 32, 0, 1, 2},
-                      {1, 1, 0, 1, 1}})
-    for (scores.depth = 8; scores.depth <= 32; scores.depth *= 2)
-      for (int each = 1; each <= 8; each *= 2) {
-        Tile values{scores.rows, scores.column_threads() * each, std::min(scores.depth, scores.columns),
-                    scores.thread_rows, each};
-        const int local =
-            std::max(scores.local_elements(), Tile{scores.rows, values.columns, scores.depth}.local_elements()) +
-            scores.columns * Tile::pitch(scores.rows) + scores.threads() * scores.thread_rows;
-        const int staged = std::max(scores.rows + scores.columns, values.columns) * scores.depth / scores.threads();
-        if (scores.threads() > device.max_threads || (scores.threads() == 1 && device.max_threads >= 64) ||
-            local * 4 > std::min<int64_t>(device.local_bytes, 48 << 10) || staged > (device.is_cpu ? 16 : 36) ||
-            (device.is_cpu && scores.thread_rows * std::max(each, scores.thread_columns) > 16) ||
-            (each > 1 && values.columns >= 2 * problem->columns))
-          continue;
-        for (const auto& [parts, part_keys] : problem->key_splits()) {
-          const Strategy strategy{scores, values, parts, part_keys};
-          candidates.push_back({text("tile={}x{}x{} thread={}x{} values={} split={}", scores.rows, scores.columns,
-                                     scores.depth, scores.thread_rows, scores.thread_columns, values.columns, parts),
-                                cost_of(device, *problem, strategy), [&driver, problem, strategy](Routine& routine) {
-                                  routine.launches.push_back(AttentionWriter(driver, *problem, strategy).write());
-                                  problem->finish_parts(routine, driver, strategy.parts);
-                                }});
-        }
-      }
+  for (const AttentionTiles& tiles : AttentionTiles::all(driver.capabilities, problem->columns))
+    for (const auto& [parts, part_keys] : problem->key_splits()) {
+      const Strategy strategy{tiles, parts, part_keys};
+      candidates.push_back({text("{} split={}", tiles.name(), parts), cost_of(driver.capabilities, *problem, strategy),
+                            [&driver, problem, strategy](Routine& routine) {
+                              routine.launches.push_back(AttentionWriter(driver, *problem, strategy).write());
+                              problem->finish_parts(routine, driver, strategy.parts);
+                            }});
+    }
   return candidates;
 }
 

@@ -12,16 +12,18 @@ using Zeros = ops::Attention::Zeros;
 
 AttentionProblem::AttentionProblem(const ops::Step& given)
     : step(given),
-      nest(*given.as<ops::Attention>()),
+      nest(given.as<ops::Attention>() ? *given.as<ops::Attention>() : given.as<ops::AttentionGradient>()->forward),
       operands(given),
       last(given.extents.size() - 1),
       queries(given.extents[last - 1]),
       keys(given.sources[2].shape[last - 1]),
       depth(given.sources[0].shape[last]),
       columns(given.extents[last]) {
+  const bool is_forward = step.as<ops::Attention>() != nullptr;
+  if (is_forward && step.outputs.size() > 1) log_sum_exp = operands.outputs.back(), operands.outputs.pop_back();
   for (int axis = 0; axis < last; ++axis) {
     const auto stays = [&](const Operand& source) { return source.strides[axis] == 0; };
-    const bool shares_keys = queries < 64 && stays(operands.sources[1]) && stays(operands.sources[2]) &&
+    const bool shares_keys = is_forward && queries < 64 && stays(operands.sources[1]) && stays(operands.sources[2]) &&
                              std::ranges::all_of(std::span(operands.sources).last(nest.cache_sources()), stays);
     (axis == last - 1 || shares_keys ? row_axes : head_axes).push_back(axis);
   }
@@ -47,10 +49,39 @@ Code AttentionProblem::past(Writer& w, const Code& head) const {
   return w.index("{0} >= 0 && {0} <= {1} ? {0} : 0", length, w.size(keys - queries));
 }
 
-Code AttentionProblem::end_of_keys(Writer& w, const Code& head, const Code& first_row, int tile_rows) const {
-  if (!nest.causal && !nest.cached) return w.size(keys);
-  const Code seen = rows == queries && nest.causal ? w.sum(first_row, tile_rows) : w.size(queries);
-  return w.sum(past(w, head), w.index("min((Index){}, (Index){})", seen, w.size(std::min(keys, queries))));
+std::pair<Code, Code> AttentionProblem::sight(Writer& w, const Code& head, const Code& first_row, int tile_rows,
+                                              bool of_all) const {
+  Code low = first_row, high = w.sum(first_row, tile_rows - 1);
+  if (rows != queries && tile_rows > 1)
+    low = "0", high = w.size(queries - 1);
+  else if (rows != queries)
+    low = high = w.divide(first_row, queries).second;
+  if (of_all) std::swap(low, high);
+  const auto [before, after] = std::pair{nest.keys_before, nest.causal ? 0 : nest.keys_after};
+  return {before == nest.unbounded ? "" : w.index("{} - {}", w.sum(past(w, head), low), w.size(before)),
+          after == nest.unbounded ? "" : w.sum(w.sum(past(w, head), high), w.size(after))};
+}
+
+std::pair<Code, Code> AttentionProblem::keys_seen(Writer& w, const Code& head, const Code& first_row, int tile_rows,
+                                                  const Code& part, int64_t part_keys) const {
+  const auto [low, high] = sight(w, head, first_row, tile_rows, false);
+  const Code first = w.product(part, w.size(part_keys));
+  Code end = w.index("min((Index)({} + {}), (Index){})", first, w.size(part_keys),
+                     nest.cached ? w.sum(past(w, head), w.size(queries)) : w.size(keys));
+  if (!high.empty()) end = w.index("min({}, (Index)({} + 1))", end, high);
+  return {low.empty() ? first : w.index("max((Index){}, {})", first, low), end};
+}
+
+int64_t AttentionProblem::count_seen(int tile_rows, int64_t part_keys) const {
+  return std::min(part_keys, nest.keys_seen({0, tile_rows}).size());
+}
+
+Code AttentionProblem::may_hide(Writer& w, const Code& head, const Code& first_row, int tile_rows,
+                                const Code& first_key, int tile_keys, const Code& end) const {
+  const auto [low, high] = sight(w, head, first_row, tile_rows, true);
+  const Code last_key = w.sum(first_key, tile_keys - 1);
+  return w.let("bool", "{} >= {}{}{}", last_key, end, low.empty() ? "" : text(" || {} < {}", first_key, low),
+               high.empty() ? "" : text(" || {} > {}", last_key, high));
 }
 
 Code AttentionProblem::scaled(Writer& w, const Code& x, int source, const Code& head, const Code& key,
@@ -64,19 +95,21 @@ Code AttentionProblem::scaled(Writer& w, const Code& x, int source, const Code& 
 Code AttentionProblem::score(Writer& w, const Code& product, const Code& head, const Code& row, const Code& key,
                              const Code& end) const {
   std::vector<Operand> inputs = {{}};
-  inputs.insert(inputs.end(), operands.sources.begin() + 3, operands.sources.end() - nest.cache_sources());
+  inputs.insert(inputs.end(),
+                operands.sources.begin() + (step.as<ops::Attention>() ? 3 : ops::AttentionGradient::first_score_source),
+                operands.sources.end() - nest.cache_sources());
   Printer printer(w, nest.score, replaced(step.extents, 1U << last, keys), inputs);
   const Place place = inputs.size() == 1 ? Place()
                                          : Place{{head_axes, head},
                                                  {row_axes, w.or_zero(row, rows)},
                                                  {{last}, end.empty() ? key : w.or_zero(key, keys)}};
   Code value = printer.value(nest.score.results[0], place,
-                             printer.with_sum(scaled(w, w.variable("float", product), 1, head, key, end)));
+                             printer.given(scaled(w, w.variable("float", product), 1, head, key, end)));
   if (end.empty()) return value;
   Code is_seen = w.is_below(key, end);
-  if (nest.causal)
-    is_seen = w.both(is_seen, w.let("bool", "{} <= {}", key,
-                                    w.sum(past(w, head), rows == queries ? row : w.divide(row, queries).second)));
+  const auto [low, high] = sight(w, head, row, 1, true);
+  if (!low.empty()) is_seen = w.both(is_seen, w.let("bool", "{} >= {}", key, low));
+  if (!high.empty()) is_seen = w.both(is_seen, w.let("bool", "{} <= {}", key, high));
   return w.let("float", "{} ? {} : {}", is_seen, value, Reduction{expr::Reducer::max, f32}.identity());
 }
 
@@ -96,9 +129,14 @@ void AttentionProblem::write(Writer& w, const Code& head, std::span<const Row> f
       for (const Code& sum : sums) values.push_back(parts > 1 ? sum : text("{} ? 0 : {} * {}", is_zero, sum, factor));
       add_runs(w, results, step.extents, {head_axes, row_axes, Dims{last}}, head, row, column, values);
     }
-    if (parts == 1) continue;
-    // After all the sums come each row's top score and total, in pairs.
+    if (parts == 1 && !log_sum_exp) continue;
     const Writer::Scope once = w.when(w.both(is_row, w.let("bool", "{} == 0", runs[0].first)));
+    if (log_sum_exp) {
+      store(w, *log_sum_exp, offset_of(w, step.extents, *log_sum_exp, {{head_axes, head}, {row_axes, row}}),
+            Codes{w.let("float", "{} + log({})", top, total)});
+      continue;
+    }
+    // After all the sums come each row's top score and total, in pairs.
     const Code pair = w.index("({} * {} + {}) * {} + {}", part, w.size(heads), head, w.size(rows), row);
     store(w, scratch, w.index("{} + 2 * {}", w.size(round_up(parts * count, 4)), pair), Codes{top, total});
   }
@@ -127,7 +165,7 @@ void AttentionProblem::finish_parts(Routine& routine, const Driver& driver, int6
 
 std::vector<std::pair<int64_t, int64_t>> AttentionProblem::key_splits() const {
   std::vector<std::pair<int64_t, int64_t>> splits = {{1, keys}};
-  for (int64_t wanted = 2; wanted <= 256 && step.extents.size() < max_rank; wanted *= 2) {
+  for (int64_t wanted = 2; wanted <= 256 && !log_sum_exp && step.extents.size() < max_rank; wanted *= 2) {
     const int64_t length = round_up(ceil_div(keys, wanted), 128), parts = ceil_div(keys, length);
     if (parts > splits.back().first && parts * element_count(step.extents) <= (1 << 24))
       splits.emplace_back(parts, length);

@@ -24,6 +24,7 @@ void write_contraction(Routine& routine, const Driver& driver, const Contraction
   Writer w(driver, problem.original, "contract", tile.threads());
   w.resident_blocks = std::max((count * size_of(type) <= 256 ? 384 : 256) / tile.threads(), 1);
   const TilePlace place(w, "BLOCK", problem.batch, strategy.parts, row_tiles, column_tiles);
+  problem.skip_if_empty(w, place.which, "return");
   const Code first_row = w.product(place.row_tile, tile.rows),
              first_column = w.product(place.column_tile, tile.columns);
   const Code first = w.product(place.part, w.size(strategy.part_depth));
@@ -62,6 +63,7 @@ void write_contraction(Routine& routine, const Driver& driver, const Contraction
     if ((i + 1) * tile.thread_columns % 16 == 0 || i + 1 == tile.thread_rows)
       problem.write(w, std::exchange(results, {}), strategy.parts, place.part);
   }
+  problem.sort_rows(routine, driver);
   routine.launches.push_back(w.finish(problem.batch * strategy.parts * row_tiles * column_tiles));
   problem.finish_parts(routine, driver, strategy.parts);
 }

@@ -29,6 +29,9 @@ struct Profile {
       if (distinct_bytes(access, step.extents) >= elements * size_of(access.dtype))
         narrowest = std::min(narrowest, size_of(access.dtype));
     });
+    large_inputs = static_cast<int>(std::ranges::count_if(step.inputs, [&](const Access& input) {
+      return distinct_bytes(input, step.extents) >= elements * size_of(input.dtype);
+    }));
     const bool writes_elements = std::ranges::any_of(step.outputs, [&](const Access& output) {
       return replaced(output.strides, step.reduced(), 0) != output.strides;
     });
@@ -42,7 +45,7 @@ struct Profile {
 
   int64_t elements, length;
   int narrowest = 4;  ///< The element size of its large operands.
-  int passes, capacity, most_lanes;
+  int large_inputs, passes, capacity, most_lanes;
   int lanes;  ///< The most that divide the last axis.
 };
 
@@ -148,8 +151,11 @@ class Planner {
       return;
     if (step_.as<ops::Loops>()->summed_outputs) {
       if (tiling.streams || held > profile_.capacity / 2) return;
-      const int64_t wanted =
-          std::max<int64_t>(device_.units * 1024 / threads, ceil_div(shape.row_tiles, 4 * most_chunks));
+      tiling.summing_blocks = 1;
+      // No more than the device holds at once, since each leaves a row to be added up.
+      const int64_t wanted = std::max<int64_t>(int64_t{device_.units} * resident_blocks(step_, tiling),
+                                               ceil_div(shape.row_tiles, 4 * most_chunks));
+      factor *= 1 + 0.05 * octaves(threads, 128);
       shape.blocks = tiling.summing_blocks = std::min(ceil_div(shape.row_tiles, 4), wanted);
     }
     offers_.emplace_back(tiling, factor * cost(tiling, shape));
@@ -166,7 +172,9 @@ class Planner {
     // A small step is over after one trip to memory, which is shortest with little in each thread.
     const double ideal_bytes = std::clamp(
         static_cast<double>(profile_.elements) * profile_.narrowest / full_device, 4.0,
-        is_wide                                                                                          ? 128.0
+        is_wide                                                          ? 128.0
+        : tiling.summing_blocks                                          ? 24.0 * profile_.narrowest
+        : step_.reduced() && shape.is_along && profile_.large_inputs > 1 ? 20.0
         : step_.reduced() || tiling.has_adjacent_items || (!shape.is_along && step_.formula.cost() > 12) ? 64.0
                                                                                                          : 32.0);
 
@@ -179,6 +187,8 @@ class Planner {
     if (tiling.cluster > 1 && threads * (tiling.lanes * tiling.items + 24) > 32768) cost *= 1.4;
     if (tiling.cluster > 1 && tiling.row_threads == 1 && step_.inputs.size() > 4) cost *= 1.05;
     cost *= 1 + 0.05 * octaves_below(static_cast<double>(shape.blocks), device_.units);
+    if (step_.reduced() && shape.is_along && tiling.items > 1)
+      cost *= 1 + 0.15 * octaves_below(fast_threads * bytes, 128);
     if (!shape.is_along)
       cost *= 1 + 0.1 * octaves_below(fast_threads * bytes, tiling.has_adjacent_items ? 128
                                                             : tiling.streams          ? 256
@@ -211,7 +221,7 @@ class Planner {
 /// The kernel leaves partial sums in the scratch, and a second one adds them up.
 void write_with_summed_outputs(Routine& routine, const Driver& driver, const Step& step, const LoopsTiling& tiling) {
   const Dims columns = without(step.extents, ~step.reduced());
-  const int64_t parts = tiling.summing_blocks * tiling.row_threads;
+  const int64_t parts = tiling.summing_blocks;
   Step first = step;
   Afterword second(step, joined({parts}, columns));
   std::vector<std::pair<int, int64_t>> moved;
@@ -224,7 +234,7 @@ void write_with_summed_outputs(Routine& routine, const Driver& driver, const Ste
     const expr::Expr partial = second.read_scratch(routine, type, row_major_strides(second.extents()));
     Access total = step.outputs[output];
     total.strides = joined({0}, without(total.strides, ~step.reduced()));
-    second.write(number, total, reduce(expr::Reducer::sum, partial));
+    second.write(number, total, parts > 1 ? reduce(expr::Reducer::sum, partial) : partial);
   }
   routine.launches.push_back(write_loops(driver, first, tiling));
   for (const auto& [number, bytes] : moved) {

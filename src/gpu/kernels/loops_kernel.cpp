@@ -33,16 +33,7 @@ class LoopsWriter {
         team_{tiling.column_threads, shape_.is_along, tiling.summing_blocks > 0},
         totals_(shape_.is_along ? 1 : tiling.lanes) {
     w_.cluster = tiling.cluster;
-    // Left alone, the compiler takes registers that more threads would use better.
-    const int held =
-        tiling.lanes * (tiling.items * (tiling.summing_blocks ? 3 : 1) + (step.reduced() && !shape_.is_along ? 2 : 0));
-    const int registers =
-        (held + (tiling.peels ? 28 : 16) + 4 * static_cast<int>(step.inputs.size())) * step.formula.width() / 4;
-    const auto warps = static_cast<int>(ceil_div(tiling.threads(), warp));
-    w_.resident_blocks = std::clamp(2048 / (warps * std::max(registers, 48)), 1, 16);
-    // Each quarter of a unit has registers of its own, and takes whole warps.
-    while (w_.resident_blocks > 1 && 512 / ceil_div(int64_t{w_.resident_blocks} * warps, 4) < registers - 8)
-      --w_.resident_blocks;
+    w_.resident_blocks = resident_blocks(step, tiling);
   }
 
   Launch write() {
@@ -93,6 +84,7 @@ class LoopsWriter {
       runs_ = w_.index("({} - {}) / {}", w_.size(step_.extents.back()), head_, tiling_.lanes);
     }
     if (!tiling_.streams) start_loads(held_items());
+    if (tiling_.summing_blocks && w_.device.is_cuda()) prefetch_later_row();
     for (int depth = 1; depth <= std::ranges::max(depths_); ++depth) reduce(depth);
 
     std::vector<int> of_rows, of_elements;
@@ -120,15 +112,18 @@ class LoopsWriter {
     }
     row_ = "0";
     const std::vector<Item> items = items_from("0");
-    const Code part = w_.index("(BLOCK * {} + {}) * {}", tiling_.row_threads, row_thread_, w_.size(shape_.columns));
+    const Code part = w_.product("BLOCK", w_.size(shape_.columns));
     for (const auto& [output, sums] : column_sums_)
       for (int item = 0; item < tiling_.items; ++item) {
-        const Writer::Scope inside = w_.when(items[item].in_row);
         const Operand& operand = operands_.outputs[output];
         const int width = std::min(tiling_.lanes, widest_access / size_of(operand.dtype));
-        for (int at = 0; at < tiling_.lanes; at += width)
-          gpu::store(w_, operand, w_.index("({} + {}) * {} + {}", part, items[item].column, tiling_.lanes, at),
-                     std::span(sums).subspan(item * tiling_.lanes + at, width));
+        for (int at = 0; at < tiling_.lanes; at += width) {
+          const auto first = sums.begin() + item * tiling_.lanes + at;
+          const Codes totals =
+              exchange(w_, {tiling_.row_threads, false}, {Reducer::sum, operand.dtype}, {first, first + width});
+          const Writer::Scope inside = w_.when(w_.both(items[item].in_row, w_.let("bool", "{} == 0", row_thread_)));
+          gpu::store(w_, operand, w_.index("({} + {}) * {} + {}", part, items[item].column, tiling_.lanes, at), totals);
+        }
       }
   }
 
@@ -171,14 +166,30 @@ class LoopsWriter {
     return items;
   }
 
+  std::vector<const Operand*> large_inputs() const {
+    std::vector<const Operand*> inputs;
+    for (const expr::Node& node : step_.formula.nodes)
+      if (node.op == Op::load && distinct_bytes(step_.inputs[node.bits], step_.extents) >=
+                                     element_count(step_.extents) * size_of(step_.inputs[node.bits].dtype))
+        inputs.push_back(&operands_.inputs[node.bits]);
+    return inputs;
+  }
+
   /// Asks for all the large inputs at once, before anything waits for one.
   void start_loads(const std::vector<Item>& items) {
-    for (const expr::Node& node : step_.formula.nodes) {
-      if (node.op != Op::load) continue;
-      const ops::Access& input = step_.inputs[node.bits];
-      if (distinct_bytes(input, step_.extents) < element_count(step_.extents) * size_of(input.dtype)) continue;
-      for (const Item& item : items) printer_.fetch(operands_.inputs[node.bits], item.place);
-    }
+    for (const Operand* input : large_inputs())
+      for (const Item& item : items) printer_.fetch(*input, item.place);
+  }
+
+  /// A block that stays has too few rows under way to keep the memory busy.
+  void prefetch_later_row() {
+    const Code later = w_.sum(row_, w_.size(shape_.blocks * tiling_.row_threads));
+    const Writer::Scope exists = w_.when(w_.is_below(later, w_.size(shape_.rows)));
+    for (const Operand* input : large_inputs())
+      for (Item item : held_items()) {
+        item.place[0].first = later;
+        prefetch(w_, *input, offset_of(w_, step_.extents, *input, item.place), 2);
+      }
   }
 
   void sweep(const std::function<void(const std::vector<Item>&)>& visit) {
@@ -373,6 +384,18 @@ std::optional<Operand> peeled_operand(const ops::Step& step) {
         distinct_bytes(step.inputs[input.number], step.extents) == element_count(step.extents) * size_of(input.dtype))
       return input;
   return std::nullopt;
+}
+
+int resident_blocks(const ops::Step& step, const LoopsTiling& tiling) {
+  const bool sums_lanes = step.reduced() && !has_axis(tiling.columns, step.extents.size() - 1);
+  const int held = tiling.lanes * (tiling.items * (tiling.summing_blocks ? 5 : 1) + (sums_lanes ? 2 : 0));
+  const int registers =
+      (held + (tiling.peels ? 28 : 16) + 4 * static_cast<int>(step.inputs.size())) * step.formula.width() / 4;
+  const auto warps = static_cast<int>(ceil_div(tiling.threads(), warp));
+  int blocks = std::clamp(2048 / (warps * std::max(registers, 48)), 1, 16);
+  // Each quarter of a unit has registers of its own, and takes whole warps.
+  while (blocks > 1 && 512 / ceil_div(int64_t{blocks} * warps, 4) < registers - 8) --blocks;
+  return blocks;
 }
 
 Launch write_loops(const Driver& driver, const ops::Step& step, const LoopsTiling& tiling) {

@@ -15,8 +15,8 @@ struct LoopsTiling {
   bool has_adjacent_items = false;
   /// Whether each pass goes over the row in memory. Otherwise the row is read once and stays in registers.
   bool streams = false;
-  /// With outputs that are summed over the rows: the blocks that share those out. Each row thread of each leaves its
-  /// own sums, one row of the output further on.
+  /// With outputs that are summed over the rows: the blocks that share those out. Each leaves its own sums, one row
+  /// of the output further on.
   int64_t summing_blocks = 0;
 
   /// For rows on the last axis alone that are not whole aligned runs: the runs start where `peeled_operand` is aligned,
@@ -40,6 +40,9 @@ struct LoopsShape {
 
 /// The large input that peeling would align, if there is one.
 std::optional<Operand> peeled_operand(const ops::Step& step);
+
+/// How many blocks should fit a unit. Left alone, the compiler takes registers that more threads would use better.
+int resident_blocks(const ops::Step& step, const LoopsTiling& tiling);
 
 /// The step's axes are simplified.
 Launch write_loops(const Driver& driver, const ops::Step& step, const LoopsTiling& tiling);

@@ -10,7 +10,7 @@ Code decoded(Writer& writer, const Code& byte, DType format) {
   expr::Formula formula;
   const int result = convert(decode(formula.load(0, s8), format), f32).id;
   Printer printer(writer, formula, {}, {});
-  return printer.value(result, {}, printer.with_sum(byte));
+  return printer.value(result, {}, printer.given(byte));
 }
 
 }  // namespace

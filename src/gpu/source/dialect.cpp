@@ -79,8 +79,8 @@ FUNCTION float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 FUNCTION float quick_divide(float a, float b) {
   float x; asm("div.full.f32 %0, %1, %2;" : "=f"(x) : "f"(a), "f"(b)); return x; }
 FUNCTION float quick_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
-FUNCTION float quick_exp(float x) {
-  float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504f)); return y; }
+FUNCTION float power_of_two(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+FUNCTION float quick_exp(float x) { return power_of_two(x * 1.44269504f); }
 )";
 
 }  // namespace

@@ -41,7 +41,7 @@ Operands::Operands(const ops::Step& step) {
   };
   for (const ops::Source& source : step.sources) sources.push_back(next(source, source.shape));
   for (const ops::Access& input : step.inputs) inputs.push_back(next(input, step.extents));
-  for (const ops::Access& output : step.outputs) outputs.push_back(next(output, step.extents));
+  for (const ops::Access& output : step.outputs) outputs.push_back(next(output, step.output_shape(outputs.size())));
 }
 
 std::string_view Packet::type() const { return type_of_bytes(count * size_of(dtype)); }
@@ -74,6 +74,11 @@ Packet load(Writer& writer, const Operand& operand, const Code& offset, int coun
   const Code zeros = from_words(Codes(ceil_div(bytes, 4), "0U"));
   packet.name = writer.let(packet.type(), valid.empty() ? "{1}" : "{0} ? {1} : {2}", valid, read, zeros);
   return packet;
+}
+
+void prefetch(Writer& writer, const Operand& operand, const Code& offset, int level) {
+  writer.line(R"(asm volatile("prefetch.global.L{} [%0];" :: "l"({} + (long){} * {}));)", level,
+              writer.pointer(operand.number), offset, size_of(operand.dtype));
 }
 
 Packet pack(Writer& writer, DType dtype, std::span<const Code> values) {

@@ -39,6 +39,8 @@ struct Packet {
 
 /// Where `valid` does not hold, nothing is read and the elements are 0.
 Packet load(Writer& writer, const Operand& operand, const Code& offset, int count, const Code& valid = {});
+/// On CUDA, asks for an element's line to be brought into the first or the second cache.
+void prefetch(Writer& writer, const Operand& operand, const Code& offset, int level);
 Packet pack(Writer& writer, DType dtype, std::span<const Code> values);
 void store(Writer& writer, const Operand& operand, const Code& offset, std::span<const Code> values);
 

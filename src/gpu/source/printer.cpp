@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "expr/scalar.hpp"
 
@@ -61,6 +62,20 @@ Code narrowed(DType storage, const Code& x) {
   return text("{} & {}", x, (1 << bits) - 1);
 }
 
+/// expr::normal_cdf, or its form by tanh, as a power of two: the lower tail is 2^p(|x|), within 3.6e-7.
+Code quick_distribution(Writer& w, const Code& x, bool by_tanh) {
+  static const std::vector<float> fits[] = {
+      {-0.000515707128F, 0.00737501215F, -0.0525265113F, -0.45927453F, -1.15108812F, -1},
+      {-2.11794195e-05F, 0.00036980107F, -0.00207181997F, 0.0028187281F, 0.00511172088F, -0.0502907448F, -0.45947513F,
+       -1.15108669F, -1}};
+  Code power;
+  for (const float term : fits[by_tanh]) {
+    const Code number = literal(f32, expr::bits_of(f32, term));
+    power = power.empty() ? number : text("fma({}, fabs({}), {})", power, x, number);
+  }
+  return w.let("float", "fabs(({} > 0 ? 1.0f : 0.0f) - power_of_two({}))", x, power);
+}
+
 }  // namespace
 
 Place lane_of(Place place, int at) {
@@ -99,10 +114,10 @@ Code Printer::value(int node, const Place& place, const Given& given) {
   return print(node, place, values);
 }
 
-Printer::Given Printer::with_sum(const Code& sum) const {
+Printer::Given Printer::given(const Code& value, int64_t operand) const {
   Given given;
   for (int id = 0; id < std::ssize(formula_.nodes); ++id)
-    if (formula_.nodes[id].op == Op::load && formula_.nodes[id].bits == 0) given[id] = sum;
+    if (formula_.nodes[id].op == Op::load && std::cmp_equal(formula_.nodes[id].bits, operand)) given[id] = value;
   return given;
 }
 
@@ -140,6 +155,10 @@ Code Printer::print(int id, const Place& place, Codes& values) {
   if (!values[id].empty()) return values[id];
   const Node& node = formula_.nodes[id];
   if (node.op == Op::constant) return values[id] = literal(node.type, node.bits);
+  if (node.op == Op::min && node.bits && may_be_rough_[id] && writer_.device.is_cuda()) {
+    const Node& line = formula_.nodes[formula_.nodes[node.args[1]].args[1]];
+    return values[id] = quick_distribution(writer_, print(line.args[0], place, values), node.bits == 2);
+  }
   Code arguments[3];
   for (int i = 0; i < node.arity(); ++i) arguments[i] = print(node.args[i], place, values);
   if (!node.has_operand())
@@ -236,10 +255,10 @@ void write_epilogue(Writer& writer, const ops::Step& step, const Operands& opera
   for (const Results& run : runs) {
     Codes sums;
     for (const Code& sum : run.sums) sums.push_back(writer.variable(type_name(step.sum_type()), sum));
-    for (int result : step.formula.results) {
+    for (int result : std::span(step.formula.results).first(operands.outputs.size())) {
       values.emplace_back();
       for (int lane = 0; lane < std::ssize(sums); ++lane)
-        values.back().push_back(printer.value(result, lane_of(run.place, lane), printer.with_sum(sums[lane])));
+        values.back().push_back(printer.value(result, lane_of(run.place, lane), printer.given(sums[lane])));
     }
   }
   auto next = values.begin();

@@ -34,8 +34,8 @@ class Printer {
   Code load(const Operand& operand, const Place& place);
   /// Starts the loads of the run of a place's last coordinate, without waiting for them.
   void fetch(const Operand& operand, const Place& place);
-  /// For an epilogue: gives operand 0.
-  Given with_sum(const Code& sum) const;
+  /// Gives the loads of an operand. An epilogue's operand 0 is the nest's sum.
+  Given given(const Code& value, int64_t operand = 0) const;
 
   /// Stores the run of a place's last coordinate.
   void store(const Operand& operand, const Place& place, std::span<const Code> values);

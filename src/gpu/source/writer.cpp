@@ -18,8 +18,8 @@ bool needs_wide_index(const ops::Step& step) {
   };
   bool wide = false;
   for (const ops::Source& source : step.sources) wide |= is_far(source.shape, source.strides);
-  for (const auto* accesses : {&step.inputs, &step.outputs})
-    for (const ops::Access& access : *accesses) wide |= is_far(step.extents, access.strides);
+  for (const ops::Access& input : step.inputs) wide |= is_far(step.extents, input.strides);
+  for (size_t i = 0; i < step.outputs.size(); ++i) wide |= is_far(step.output_shape(i), step.outputs[i].strides);
   if (const ops::Geometry* geometry = step.geometry())
     for (int axis = 0; axis < geometry->kernel.size(); ++axis)
       wide |= std::abs(geometry->pad_before[axis]) > most ||
@@ -155,7 +155,12 @@ Code Writer::tensor_map(int operand, TensorMap map) {
   define("struct __align__(64) TensorMap { ulong words[16]; };\n");
   const int64_t number = std::ssize(launch_.tensor_maps);
   const Code name = text("map{}", operand);
-  if (std::ranges::find(parameter_names_, name) == parameter_names_.end()) launch_.tensor_maps.push_back(map);
+  if (std::ranges::find(parameter_names_, name) == parameter_names_.end()) {
+    launch_.tensor_maps.push_back(map);
+    setup_ += text(R"(  if (THREAD == 0) asm volatile("prefetch.tensormap [%0];" :: "l"(&{}));)"
+                   "\n",
+                   name);
+  }
   return parameter(name, "const __grid_constant__ TensorMap " + name, {Kind::tensor_map, operand, number});
 }
 
@@ -218,6 +223,11 @@ Code Writer::offset(const Code& position, const Dims& extents, const Dims& strid
   return total;
 }
 
+void Writer::begin() {
+  has_begun_ = true;
+  line("BEGIN();");
+}
+
 Launch Writer::finish(int64_t blocks) {
   if (blocks > INT32_MAX) unsupported("a step needs {} blocks of threads, but a GPU takes {}", blocks, INT32_MAX);
   if (!device.has_f64 && body_.find("double") != std::string::npos)
@@ -225,9 +235,9 @@ Launch Writer::finish(int64_t blocks) {
   std::string locals;
   for (const auto& [name, array] : local_arrays_)
     locals += text("  SHARED {} {}[{}];\n", array.first, name, array.second);
-  const std::string source = text("{}typedef {} Index;\n{}\nKERNEL({}, {}) {}(\n    {}) {{\n{}{}  BEGIN();\n{}}}\n",
+  const std::string source = text("{}typedef {} Index;\n{}\nKERNEL({}, {}) {}(\n    {}) {{\n{}{}{}{}}}\n",
                                   prelude(device), is_wide_ ? "long" : "int", definitions_, threads, resident_blocks,
-                                  name_, declarations_, locals, setup_, body_);
+                                  name_, declarations_, locals, setup_, has_begun_ ? "" : "  BEGIN();\n", body_);
   launch_.kernel = driver_.kernel(name_, source, dynamic_bytes);
   launch_.blocks = blocks;
   launch_.threads = threads;

@@ -96,6 +96,8 @@ class Writer {
   /// Where a row-major position lies. Axes that continue one another cost no division.
   Code offset(const Code& position, const Dims& extents, const Dims& strides);
 
+  /// Waits for the kernel ahead. Without this call, that comes first. No memory may be touched before it.
+  void begin();
   Launch finish(int64_t blocks);
 
   const Capabilities& device;
@@ -111,7 +113,7 @@ class Writer {
 
   const Driver& driver_;
   std::string name_, definitions_, declarations_, setup_, body_;
-  bool is_wide_;
+  bool is_wide_, has_begun_ = false;
   int next_name_ = 0;
   std::vector<std::unordered_map<Code, Code>> scopes_{1};
   std::map<Code, std::pair<std::string_view, int64_t>> local_arrays_;

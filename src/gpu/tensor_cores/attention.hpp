@@ -6,11 +6,15 @@
 
 namespace kiln::gpu {
 
-using SharedAttention = std::shared_ptr<const AttentionProblem>;
-
 void add_warp_attentions(Candidates& candidates, const Driver& driver, const SharedAttention& problem,
                          const TensorTypes& types);
 void add_hopper_attentions(Candidates& candidates, const Driver& driver, const SharedAttention& problem,
                            const TensorTypes& types);
+
+void add_warp_attention_gradients(Candidates& candidates, const Driver& driver, const SharedAttention& problem,
+                                  const TensorTypes& types);
+
+void add_hopper_attention_gradients(Candidates& candidates, const Driver& driver, const SharedAttention& problem,
+                                    const TensorTypes& types);
 
 }  // namespace kiln::gpu

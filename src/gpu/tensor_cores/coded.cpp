@@ -14,12 +14,7 @@ namespace {
 constexpr int64_t most_rows = 96;
 constexpr int nibbles_a_chunk = 4 * 2 * widest_access;
 
-const ops::Matmul::Coding& coding_of(const ops::Step& step) { return *step.as<ops::Matmul>()->coding; }
-
-bool is_one_matrix(const ops::Source& weights) {
-  const int rank = weights.shape.size();
-  return ops::distinct_bytes({0, u8, 0, weights.strides}, subrange(weights.shape, 0, rank - 2)) == 1;
-}
+const ops::Matmul::Coding& coding_of(const ops::Step& step) { return *matmul_of(step)->coding; }
 
 struct Strategy {
   int rows, columns, warps;
@@ -37,28 +32,43 @@ class CodedWriter {
         by_bit_tricks_(has_nibbles_ && coding_.format != f4e2m1 &&
                        !(coding_.has_zero_points && is_float(step.sources[3].dtype))),
         w_(driver, step, "contract_coded", s_.warps * warp) {
-    for (int source = 1; source < std::ssize(step.sources); ++source)
+    for (int source = 1; source < 3 + coding_.has_zero_points; ++source)
       loads_.push_back(formula_.load(source - 1, step.sources[source].dtype));
     weight_ = ops::dequantized(coding_.format, loads_).id;
   }
 
   Launch write() {
-    const Dims tiles = {ceil_div(problem_.columns, s_.columns), ceil_div(problem_.rows, s_.rows)};
+    const Dims tiles = {problem_.batch, ceil_div(problem_.columns, s_.columns), ceil_div(problem_.rows, s_.rows)};
     const Codes tile = w_.unravel("BLOCK", tiles);
-    first_column_ = w_.product(tile[0], s_.columns);
-    first_row_ = w_.product(tile[1], s_.rows);
+    which_ = tile[0];
+    first_column_ = w_.product(tile[1], s_.columns);
+    first_row_ = w_.product(tile[2], s_.rows);
+    if (w_.device.architecture >= 90 && problem_.batch == 1 && !problem_.bundles) prefetch_weights();
+    w_.begin();
+    problem_.skip_if_empty(w_, which_, "return");
+    matrix_ = problem_.matrix_of(w_, which_);
     sums_ = w_.array("float", s_.rows * s_.columns / warp, "0");
     {
       w_.line("#pragma unroll {}", s_.rows * s_.columns <= 512 ? 2 : 1);
       const Writer::Scope chunks = w_.block("for (Index chunk = THREAD / 32 * {0}; chunk < {1}; chunk += {2})",
                                             4 * codes_, problem_.depth, 4 * codes_ * s_.warps);
-      multiply_chunk(w_.index("chunk + THREAD % 4 * {}", codes_));
+      multiply_chunk();
     }
     add_up_warps();
     return w_.finish(element_count(tiles));
   }
 
  private:
+  /// Memory stays busy with them while the kernel ahead ends.
+  void prefetch_weights() {
+    const int64_t most_bytes = round_up((12 << 20) / problem_.columns + 1, widest_access);
+    const Writer::Scope own = w_.block("if (THREAD < {} && {} == 0)", s_.columns, first_row_);
+    w_.line(R"(asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"({} + (long){} * {}), "r"((int){}));)",
+            w_.pointer(1), w_.or_zero(w_.sum(first_column_, "THREAD"), problem_.columns),
+            w_.size(problem_.operands.sources[1].strides.back()),
+            w_.size(std::min(problem_.depth * widest_access / codes_, most_bytes)));
+  }
+
   /// The 8 weights from `first` on, as four pairs of 16-bit floats.
   Codes pairs_of(const Packet& codes, int first, const Codes& parameters) {
     Codes pairs;
@@ -97,33 +107,47 @@ class CodedWriter {
     return pairs;
   }
 
-  void multiply_chunk(const Code& depth) {
+  /// The group of the thread's codes from `first` on. Those of a chunk's small groups are read together.
+  Coordinate group_of(int first) {
+    const Dims axis = {problem_.step.extents.size() - 2};
+    const int64_t group = coding_.group;
+    if (group >= problem_.depth) return {axis, "0"};
+    if (!has_nibbles_) return {axis, w_.index("(chunk + THREAD % 4 * {}) / {}", codes_, group)};
+    if (group % nibbles_a_chunk != 0 && nibbles_a_chunk % group != 0)
+      return {axis, w_.index("(chunk + {}) / {}", 4 * first, group)};
+    return {axis, w_.index("chunk / {}", group), static_cast<int>(ceil_div(nibbles_a_chunk, group)),
+            static_cast<int>(4 * first / group)};
+  }
+
+  void multiply_chunk() {
     const int last = problem_.step.extents.size() - 1;
     const Code line = w_.index("THREAD % 32 / 4");
-    const Code group =
-        coding_.group > 0 && coding_.group < problem_.depth ? w_.index("{} / {}", depth, coding_.group) : "0";
+    const auto place = [&](int column, const Coordinate& along_depth) {
+      return Place{{problem_.bundles ? Dims{0} : problem_.batch_axes, matrix_},
+                   {{last}, w_.or_zero(w_.sum(first_column_, w_.sum(line, column)), problem_.columns)},
+                   along_depth};
+    };
+    const Operand& bytes = problem_.operands.sources[1];
+    const Code own_bytes = w_.index("chunk / {} + THREAD % 4 * {}", codes_ / widest_access, widest_access);
     std::vector<Packet> codes;
-    std::vector<Codes> parameters;
-    for (int first = 0; first < s_.columns; first += 8) {
-      const Code column = w_.or_zero(w_.sum(first_column_, w_.sum(line, first)), problem_.columns);
-      const auto at = [&](int source, const Code& along_depth, int count) {
-        const Operand& operand = problem_.operands.sources[source];
-        return load(
-            w_, operand,
-            offset_of(w_, problem_.step.sources[source].shape, operand, {{{last}, column}, {{last - 1}, along_depth}}),
-            count);
-      };
-      codes.push_back(at(1, has_nibbles_ ? w_.index("{} / 2", depth) : depth, widest_access));
-      parameters.emplace_back();
-      for (int source = 2; source < std::ssize(problem_.step.sources); ++source)
-        parameters.back().push_back(at(source, group, 1).element(w_, 0));
-    }
-    const Matrix a = problem_.a(w_, "0", first_row_);
+    for (int column = 0; column < s_.columns; column += 8)
+      codes.push_back(load(w_, bytes,
+                           offset_of(w_, problem_.step.sources[1].shape, bytes, place(column, {{last - 1}, own_bytes})),
+                           widest_access));
+    Printer reader(w_, formula_, problem_.step.sources[2].shape, {});
+    const Matrix a = problem_.a(w_, which_, first_row_);
     for (int first = 0; first < codes_; first += 8) {
       std::vector<Codes> weights;
-      for (size_t i = 0; i < codes.size(); ++i) weights.push_back(pairs_of(codes[i], first, parameters[i]));
+      for (int column = 0; column < s_.columns; column += 8) {
+        Codes parameters;
+        for (int source = 2; source < 3 + coding_.has_zero_points; ++source)
+          parameters.push_back(reader.load(problem_.operands.sources[source], place(column, group_of(first))));
+        weights.push_back(pairs_of(codes[column / 8], first, parameters));
+      }
+      const Code depth =
+          w_.sum(w_.index("chunk + THREAD % 4 * {}", has_nibbles_ ? 8 : codes_), has_nibbles_ ? 4 * first : first);
       for (int row = 0; row < s_.rows; row += 8) {
-        const Code x = load(w_, a.operand, a.find(w_.sum(line, row), w_.sum(depth, first)).offset, 8).name;
+        const Code x = load(w_, a.operand, a.find(w_.sum(line, row), depth).offset, 8).name;
         const auto pair = [&](int i) {
           return by_bit_tricks_ ? w_.let("uint", "__byte_perm({0}.{1}, {0}.{2}, {3})", x, "xy"[i / 2], "zw"[i / 2],
                                          i % 2 ? "0x7632" : "0x5410")
@@ -156,7 +180,7 @@ class CodedWriter {
     Code total = "0";
     for (int i = 0; i < s_.warps; ++i) total += text(" + {}[{} * {} + {} + {}]", shared, row, pitch, column, i * each);
     std::vector<Results> results;
-    problem_.add_results(w_, results, "0", w_.sum(first_row_, row), w_.sum(first_column_, column), Codes{total});
+    problem_.add_results(w_, results, which_, w_.sum(first_row_, row), w_.sum(first_column_, column), Codes{total});
     problem_.write(w_, results, 1, "0");
   }
 
@@ -171,13 +195,13 @@ class CodedWriter {
   expr::Formula formula_;
   std::vector<expr::Expr> loads_;
   int weight_;
-  Code first_row_, first_column_, sums_;
+  Code which_, matrix_, first_row_, first_column_, sums_;
 };
 
 }  // namespace
 
 bool dequantizes_to_16_bits(const Capabilities& device, const ops::Step& step) {
-  const auto* matmul = step.as<ops::Matmul>();
+  const ops::Matmul* matmul = matmul_of(step);
   const DType type = step.sources[0].dtype;
   return device.architecture >= 80 && matmul && matmul->coding && (type == f16 || type == bf16) &&
          step.sources[2].dtype == type;
@@ -187,29 +211,29 @@ bool packs_nibbles(const Capabilities& device, const ops::Step& step) {
   if (!dequantizes_to_16_bits(device, step)) return false;
   const ops::Source& weights = step.sources[1];
   const DType format = coding_of(step).format;
-  return (format == s4 || format == u4 || format == f4e2m1) && is_one_matrix(weights) &&
+  return (format == s4 || format == u4 || format == f4e2m1) &&
          weights.shape[weights.shape.size() - 2] % nibbles_a_chunk == 0;
 }
 
 bool suits_coded_kernel(const Capabilities& device, const ops::Step& step) {
-  if (!dequantizes_to_16_bits(device, step) || !std::ranges::all_of(std::span(step.sources).subspan(1), is_one_matrix))
-    return false;
+  if (!dequantizes_to_16_bits(device, step)) return false;
+  const ops::Source& weights = step.sources[1];
   const int64_t depth = step.sources[0].shape.back(), group = coding_of(step).group;
   const int codes = (step.sources[1].packed && packs_nibbles(device, step) ? 2 : 1) * widest_access;
-  return element_count(step.extents) / step.extents.back() <= most_rows && depth % (int64_t{4} * codes) == 0 &&
-         (group % codes == 0 || group >= depth);
+  return element_count(step.extents) <= most_rows * (ops::distinct_bytes(weights, weights.shape) / depth) &&
+         depth % (int64_t{4} * codes) == 0 && (group % codes == 0 || group >= depth);
 }
 
 Candidates coded_candidates(const Driver& driver, const ops::Step& step) {
-  const int64_t columns = step.extents.back(), rows = element_count(step.extents) / columns,
-                depth = step.sources[0].shape.back();
+  const Contraction problem(step);
+  const int64_t columns = problem.columns, rows = problem.rows, depth = problem.depth;
   Candidates candidates;
   for (const int tile_rows : {8, 16, 32})
     for (const int tile_columns : {16, 32, 64})
       for (const int warps : {2, 4, 8, 16}) {
         if (warps * tile_rows * (tile_columns + 4) * 4 > (48 << 10) || tile_rows * tile_columns > 1024) continue;
-        const auto in_turn = static_cast<double>(
-            ceil_div(ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns), driver.capabilities.units));
+        const auto in_turn = static_cast<double>(ceil_div(
+            problem.batch * ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns), driver.capabilities.units));
         const auto chunks = static_cast<double>(ceil_div(depth, int64_t{nibbles_a_chunk} * warps));
         // For a warp's chunk: widening the weights, and bringing the rows from the cache.
         const double busy = 2.5 * tile_columns + 5.0 * static_cast<double>(std::min<int64_t>(tile_rows, rows)) +
@@ -218,6 +242,7 @@ Candidates coded_candidates(const Driver& driver, const ops::Step& step) {
             in_turn * warps * chunks * busy + std::max(in_turn * warps / 16, 1.0) * (chunks * 400 + 600);
         candidates.push_back({text("coded tile={}x{} warps={}", tile_rows, tile_columns, warps), cost,
                               [&driver, &step, s = Strategy{tile_rows, tile_columns, warps}](Routine& routine) {
+                                Contraction(step).sort_rows(routine, driver);
                                 routine.launches.push_back(CodedWriter(driver, step, s).write());
                               }});
       }

@@ -16,14 +16,6 @@ int run_of(const Contraction& problem, int64_t parts) {
   return output.width(static_cast<int>(problem.column_axes[0]), run);
 }
 
-/// The epilogue's inputs that it reads in step with its results.
-std::vector<const Operand*> loaded_inputs(const Contraction& problem) {
-  std::vector<const Operand*> inputs;
-  for (const expr::Node& node : problem.step.formula.nodes)
-    if (node.op == expr::Op::load && node.bits > 0) inputs.push_back(&problem.operands.inputs[node.bits]);
-  return inputs;
-}
-
 /// Where a column is staged. Swapping the fours of the second half keeps runs of 8 out of each other's banks.
 Code staged_at(Writer& w, const Code& row, const Code& column) {
   return w.index("{0} * {2} + ({1} ^ {1} >> 3 & 4)", row, column, pitch);
@@ -61,7 +53,7 @@ class TileWriter {
     }
   }
 
-  /// A long formula, unrolled, would not fit the instruction cache. It has time to wait for its inputs.
+  /// A long formula has time to wait for its inputs.
   void write_as_loop() {
     w_.line("#pragma unroll 1");
     const Writer::Scope strips = w_.block("for (int strip = 0; strip < {}; ++strip)", chunks_ / 2);
@@ -137,12 +129,20 @@ class TileWriter {
 
 }  // namespace
 
-void prefetch_inputs(Writer& w, const Contraction& problem, const WarpTile& tile) {
+std::vector<const Operand*> loaded_inputs(const Contraction& problem) {
+  std::vector<const Operand*> inputs;
+  for (const expr::Node& node : problem.step.formula.nodes)
+    if (node.op == expr::Op::load && node.bits > 0) inputs.push_back(&problem.operands.inputs[node.bits]);
+  return inputs;
+}
+
+void prefetch_inputs(Writer& w, const Contraction& problem, const WarpTile& tile, const Operand* but) {
   for (const Operand* input : tile.parts > 1 ? std::vector<const Operand*>() : loaded_inputs(problem)) {
-    if (input->strides[problem.column_axes[0]] != 1 || input->strides[problem.row_axes.back()] == 0) continue;
+    if (input == but || input->strides[problem.column_axes[0]] != 1 || !problem.has_plain_rows()) continue;
+    const bool is_one_row = input->strides[problem.row_axes.back()] == 0;
     const Writer::Scope own = w.when({});
     const int line = 128 / size_of(input->dtype);
-    for (int band = 0; band < tile.bands; ++band)
+    for (int band = 0; band < (is_one_row ? 1 : tile.bands); ++band)
       for (int first = 0; first < tile.columns; first += 2 * line) {
         const Code row = w.index("{} + {} + THREAD % 16", tile.first_row, band * tile.band_spacing);
         const Code column =
@@ -150,8 +150,7 @@ void prefetch_inputs(Writer& w, const Contraction& problem, const WarpTile& tile
         const Place place = {{problem.batch_axes, tile.which},
                              {problem.row_axes, w.or_zero(row, problem.rows)},
                              {problem.column_axes, w.or_zero(column, problem.columns)}};
-        w.line(R"(asm volatile("prefetch.global.L2 [%0];" :: "l"({} + (long){} * {}));)", w.pointer(input->number),
-               offset_of(w, problem.step.extents, *input, place), size_of(input->dtype));
+        prefetch(w, *input, offset_of(w, problem.step.extents, *input, place), is_one_row ? 1 : 2);
       }
   }
 }
@@ -159,7 +158,7 @@ void prefetch_inputs(Writer& w, const Contraction& problem, const WarpTile& tile
 void write_warp_tile(Writer& writer, const Contraction& problem, const WarpTile& tile, const Code& sums,
                      const Code& staging) {
   TileWriter tile_writer(writer, problem, tile, sums, staging);
-  if (tile.parts == 1 && problem.step.formula.cost() > 10)
+  if (tile.parts == 1 && has_long_epilogue(problem))
     tile_writer.write_as_loop();
   else
     tile_writer.write_unrolled();

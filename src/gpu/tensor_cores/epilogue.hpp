@@ -18,8 +18,13 @@ struct WarpTile {
 
 inline constexpr int staging_bytes = 8 * 72 * 4;  ///< For each warp.
 
-/// Asks for the epilogue's large inputs to be brought into the cache while the main loop runs.
-void prefetch_inputs(Writer& writer, const Contraction& problem, const WarpTile& tile);
+/// The epilogue's inputs that it reads in step with its results.
+std::vector<const Operand*> loaded_inputs(const Contraction& problem);
+/// Unrolled, such a formula would not fit the instruction cache.
+inline bool has_long_epilogue(const Contraction& problem) { return problem.step.formula.cost() > 10; }
+
+/// Asks for the epilogue's inputs to be brought into the cache while the main loop runs.
+void prefetch_inputs(Writer& writer, const Contraction& problem, const WarpTile& tile, const Operand* but = nullptr);
 void write_warp_tile(Writer& writer, const Contraction& problem, const WarpTile& tile, const Code& sums,
                      const Code& staging);
 

@@ -39,6 +39,13 @@ std::string operands_from(int first, int count) {
   return list;
 }
 
+std::string inputs_of(const Box& box) {
+  std::string inputs = text(R"("l"(&{}))", box.map);
+  for (const Code& coordinate : box.coordinates) inputs += text(R"(, "r"((int)({})))", coordinate);
+  for (const Code& offset : box.offsets) inputs += text(R"(, "h"((ushort)({})))", offset);
+  return inputs;
+}
+
 }  // namespace
 
 std::optional<Tiles> Tiles::of(const Operand& operand, const Dims& shape, int inner_axis, const Dims& outer_axes,
@@ -63,32 +70,35 @@ std::optional<Tiles> Tiles::of(const Operand& operand, const Dims& shape, int in
   return fits ? std::optional(tiles) : std::nullopt;
 }
 
-Tiles::Load Tiles::loader(Writer& w, int panel_rows, const Code& which, int mask) const {
+Box Tiles::box(Writer& w, int panel_rows, const Code& which, const Code& inner, const Code& outer) const {
   TensorMap boxed = map;
   boxed.box = {panel_bytes / map.element_bytes, panel_rows};
   const Codes batch = w.unravel(which, batch_extents);
-  Codes further;
-  for (int64_t axis : mapped_axes) further.push_back(batch[axis]);
-  return [&w, further, mask, name = w.tensor_map(operand, boxed)](const Code& to, const Code& barrier,
-                                                                  const Code& inner, const Code& outer) {
-    Codes coordinates = {inner, outer};
-    coordinates.insert(coordinates.end(), further.begin(), further.end());
-    start_copy(w, to, barrier, name, coordinates, {}, mask);
-  };
+  Box box{w.tensor_map(operand, boxed), {inner, outer}};
+  for (int64_t axis : mapped_axes) box.coordinates.push_back(batch[axis]);
+  return box;
 }
 
-void start_copy(Writer& w, const Code& to, const Code& barrier, const Code& map, const Codes& coordinates,
-                const Codes& offsets, int mask) {
+void Box::load(Writer& w, const Code& to, const Code& barrier, int mask) const {
   const auto rank = static_cast<int>(coordinates.size());
-  std::string inputs = text(R"("r"({}), "l"(&{}), "r"({}))", to, map, barrier), rest;
-  for (const Code& coordinate : coordinates) inputs += text(R"(, "r"((int)({})))", coordinate);
-  for (const Code& offset : offsets) inputs += text(R"(, "h"((ushort)({})))", offset);
+  std::string inputs = text(R"("r"({}), "r"({}), {})", to, barrier, inputs_of(*this)), rest;
   if (!offsets.empty()) rest = ", {" + operands_from(3 + rank, rank - 2) + "}";
   if (mask) inputs += text(R"(, "h"((ushort){}))", mask), rest += text(", %{}", 3 + rank + offsets.size());
   w.line(R"(asm volatile("cp.async.bulk.tensor.{}d.shared::cluster.global{}.mbarrier::complete_tx::bytes{} ")"
-         R"("[%0], [%1, {{{}}}], [%2]{};" :: {} : "memory");)",
+         R"("[%0], [%2, {{{}}}], [%1]{};" :: {} : "memory");)",
          rank, offsets.empty() ? "" : ".im2col", mask ? ".multicast::cluster" : "", operands_from(3, rank), rest,
          inputs);
+}
+
+void Box::prefetch(Writer& w) const {
+  w.line(R"(asm volatile("cp.async.bulk.prefetch.tensor.{}d.L2.global [%0, {{{}}}];" :: {});)", coordinates.size(),
+         operands_from(1, static_cast<int>(coordinates.size())), inputs_of(*this));
+}
+
+void Box::store(Writer& w, const Code& from) const {
+  w.line(R"(asm volatile("cp.async.bulk.tensor.{}d.global.shared::cta.bulk_group [%1, {{{}}}], [%0]; ")"
+         R"("cp.async.bulk.commit_group;" :: "r"({}), {} : "memory");)",
+         coordinates.size(), operands_from(2, static_cast<int>(coordinates.size())), from, inputs_of(*this));
 }
 
 Ring::Ring(Writer& writer, Code barriers, int stages, int emptying_warps)
@@ -128,15 +138,17 @@ void specialize_warps(Writer& w, bool shifts_registers, const std::function<void
                       const std::function<void(const Code&)>& consume) {
   w.line(R"(asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");)");
   w.line(w.cluster > 1 ? "sync_cluster();" : "SYNC();");
+  w.begin();
   // The shuffle tells the compiler that a whole warp agrees.
   const Code warp_number = w.let("int", "__shfl_sync(~0U, THREAD / 32, 0)"),
              group = w.let("int", "{} / 4", warp_number);
-  const int consumers = w.threads / warp_group - 1;
+  // With one consumer, two blocks share the registers.
+  const int consumers = w.threads / warp_group - 1, kept = std::array{24, 40, 32}[consumers - 1];
   // A block must outlive the arrivals that the others send it.
   const auto end = [&] { w.line(w.cluster > 1 ? "sync_cluster();" : ""); };
   {
     const Writer::Scope first = w.block("if ({} == 0)", group);
-    if (shifts_registers) w.line(R"(asm volatile("setmaxnreg.dec.sync.aligned.u32 {};");)", consumers == 2 ? 40 : 32);
+    if (shifts_registers) w.line(R"(asm volatile("setmaxnreg.dec.sync.aligned.u32 {};");)", kept);
     {
       const Writer::Scope one = w.when(warp_number + " == 0 && is_elected()");
       produce();
@@ -145,7 +157,7 @@ void specialize_warps(Writer& w, bool shifts_registers, const std::function<void
     end();
   }
   const Writer::Scope others = w.block("else");
-  if (shifts_registers) w.line(R"(asm volatile("setmaxnreg.inc.sync.aligned.u32 {};");)", consumers == 2 ? 232 : 160);
+  if (shifts_registers) w.line(R"(asm volatile("setmaxnreg.inc.sync.aligned.u32 {};");)", consumers == 3 ? 160 : 232);
   consume(w.let("int", "{} - 1", group));
   end();
 }

@@ -10,26 +10,32 @@ inline constexpr int warp_group = 128;
 /// A tile in shared memory is panels whose rows have this many bytes, swizzled as the copy engine and wgmma both know.
 inline constexpr int panel_bytes = 128;
 
-/// A source as the copy engine walks it: a matrix, for each index of a batch.
+/// A panel of an operand, as the copy engine finds it. With offsets, it holds the windows of a convolution.
+struct Box {
+  Code map;
+  Codes coordinates, offsets = {};
+
+  /// The barrier counts its bytes. A mask sends it to those blocks of the cluster.
+  void load(Writer& writer, const Code& to, const Code& barrier, int mask = 0) const;
+  /// Brings it into the cache, which is safe even before the kernel ahead has ended.
+  void prefetch(Writer& writer) const;
+  void store(Writer& writer, const Code& from) const;
+};
+
+/// An operand as the copy engine walks it: a matrix, for each index of a batch.
 struct Tiles {
   /// Nothing if the engine can't reach it. `outer_axes` must continue one another, and `inner_axis` be contiguous.
   static std::optional<Tiles> of(const Operand& operand, const Dims& shape, int inner_axis, const Dims& outer_axes,
                                  const Dims& batch_axes);
 
-  /// Declares the map for panels of so many rows, and gives the call that loads one from (inner, outer).
-  /// Its arguments are the panel's address and the barrier; a mask sends it to those blocks of the cluster.
-  using Load = std::function<void(const Code& to, const Code& barrier, const Code& inner, const Code& outer)>;
-  Load loader(Writer& writer, int panel_rows, const Code& which, int mask = 0) const;
+  /// The panel of so many rows that starts at (inner, outer). A kernel takes one size of panel from an operand.
+  Box box(Writer& writer, int panel_rows, const Code& which, const Code& inner, const Code& outer) const;
 
   int operand;
   TensorMap map;
   Dims batch_extents;
   Dims mapped_axes;  ///< Those of the batch that it moves along.
 };
-
-/// Issues one of the engine's copies. With offsets, it takes the windows of a convolution.
-void start_copy(Writer& writer, const Code& to, const Code& barrier, const Code& map, const Codes& coordinates,
-                const Codes& offsets = {}, int mask = 0);
 
 /// A ring of stages in shared memory, which one thread fills and whole warps empty. Each keeps its own place in it.
 class Ring {

@@ -75,18 +75,18 @@ class HopperWriter {
                                w_.size(element_count(tiles_) - 1), w_.size(blocks_));
     w_.line("if ({} < 0) break;", tile);
     const Codes index = w_.unravel(tile, tiles_);
-    const Code first_row = w_.product(index[2], s_.rows()), first_key = w_.product(index[1], w_.size(s_.part_keys));
-    return {index[0], index[1], first_row, first_key,
-            w_.index("min((Index)({} + {}), (Index){})", first_key, w_.size(s_.part_keys),
-                     problem_.end_of_keys(w_, index[0], first_row, s_.rows()))};
+    const Code first_row = w_.product(index[2], s_.rows());
+    const auto [first_key, end] = problem_.keys_seen(w_, index[0], first_row, s_.rows(), index[1], s_.part_keys);
+    return {index[0], index[1], first_row, first_key, end};
   }
 
   void fill(const Ring& ring, int source, int rows, int panels, const Code& head, const Code& row) {
     const Code barrier = ring.begin_filling(panels * rows * panel_bytes);
     const Code stage = source == 0 ? query_stage() : source == 1 ? key_stage() : value_stage();
-    const Tiles::Load load = tiles_of(problem_, source)->loader(w_, rows, head);
     for (int panel = 0; panel < panels; ++panel)
-      load(text("{} + {}", stage, panel * rows * panel_bytes), barrier, std::to_string(64 * panel), row);
+      tiles_of(problem_, source)
+          ->box(w_, rows, head, std::to_string(64 * panel), row)
+          .load(w_, text("{} + {}", stage, panel * rows * panel_bytes), barrier);
     ring.advance();
   }
 
@@ -200,8 +200,8 @@ double cycles_of(const Capabilities& device, const AttentionProblem& problem, co
       std::max({s.groups * (products + 0.13 * softmax), s.groups * softmax * (s.groups == 3 ? 0.68 : 0.8),
                 0.6 * products + softmax, (s.key_bytes() + s.value_bytes()) / 40.0}) *
       (s.takes_turns ? 1.01 : 1) * (s.keys < 128 ? 1.05 : 1);
-  return waves * (static_cast<double>(ceil_div(s.part_keys, s.keys)) * round + 1500) + 2500 +
-         (s.parts > 1 ? 4000 + 300 * waves : 0);
+  return waves * (static_cast<double>(ceil_div(problem.count_seen(s.rows(), s.part_keys), s.keys)) * round + 1500) +
+         2500 + (s.parts > 1 ? 4000 + 300 * waves : 0);
 }
 
 }  // namespace

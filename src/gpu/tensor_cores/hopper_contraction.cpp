@@ -5,7 +5,8 @@
 
 #include "gpu/tensor_cores/contraction.hpp"
 #include "gpu/tensor_cores/epilogue.hpp"
-#include "gpu/tensor_cores/hopper.hpp"
+#include "gpu/tensor_cores/hopper_epilogue.hpp"
+#include "gpu/tensor_cores/hopper_sides.hpp"
 #include "gpu/tensor_cores/warp.hpp"
 
 namespace kiln::gpu {
@@ -13,81 +14,22 @@ namespace {
 
 enum class Teamwork : uint8_t { alone, together, in_turns };
 
+/// For 16 stages, and then one for each warp.
+constexpr int barrier_bytes = 16 * 16 + 8 * 8;
+
 struct Strategy {
   Teamwork teamwork;
   int bands, columns;  ///< What a group sums: bands of 64 rows.
   int cluster = 1, stages = 0;
+  int copied_bytes = 0;  ///< For each warp, if the engine serves the epilogue.
   int64_t parts = 1, part_slices = 0;
 
   int groups() const { return teamwork == Teamwork::alone ? 1 : 2; }
   int rows() const { return 64 * bands * (teamwork == Teamwork::together ? 2 : 1); }
   int stage_bytes() const { return (rows() + columns) * panel_bytes; }
-  int other_bytes() const { return 4 * groups() * staging_bytes + 256; }
+  int warp_bytes() const { return copied_bytes ? copied_bytes : staging_bytes; }
+  int other_bytes() const { return 4 * groups() * warp_bytes() + barrier_bytes; }
 };
-
-/// How the engine reaches both sides. A slice is one panel's depth, of one tap.
-struct Sides {
-  std::optional<Tiles> a, b;
-  std::optional<TensorMap> windows;  ///< In A's place.
-  int64_t slices_a_tap = 0, slices = 0;
-};
-
-std::optional<TensorMap> windows_of(const Contraction& problem) {
-  const ops::Geometry& geometry = *problem.geometry;
-  const Operand& x = problem.operands.sources[0];
-  const Dims& shape = problem.step.sources[0].shape;
-  const int bytes = size_of(x.dtype), axes = geometry.kernel.size();
-  // The corners and the offsets of all axes share 16 bits.
-  const int64_t limit = int64_t{1} << (16 / axes - 1);
-  TensorMap map{bytes, {shape[2]}, {bytes}, {}, panel_bytes, {}, {}, {1}};
-  for (int axis = axes - 1; axis >= -1; --axis) {
-    const int at = axis < 0 ? 0 : axis + 3;
-    map.strides.push_back(shape[at] > 1 ? x.strides[at] * bytes
-                                        : round_up(map.sizes.back() * map.strides.back(), widest_access));
-    map.sizes.push_back(shape[at]);
-    if (axis < 0) break;
-    map.lower_corner.push_back(-geometry.pad_before[axis]);
-    map.upper_corner.push_back(geometry.source_index(axis, problem.step.extents[at] - 1, 0) + 1 - shape[at]);
-    map.steps.push_back(geometry.strides[axis]);
-    if (std::max(std::abs(map.lower_corner.back()), std::abs(map.upper_corner.back())) >= limit ||
-        map.steps.back() > 8 || (geometry.kernel[axis] - 1) * geometry.dilations[axis] >= 2 * limit)
-      return std::nullopt;
-  }
-  const bool fits = problem.a_layout.width * bytes == widest_access && std::ranges::min(map.strides) > 0 &&
-                    std::ranges::max(map.strides) < int64_t{1} << 40 && problem.rows < (1 << 30);
-  return fits ? std::optional(map) : std::nullopt;
-}
-
-Sides sides_of(const Contraction& problem, const TensorTypes& types) {
-  const Dims &a_shape = problem.step.sources[0].shape, &b_shape = problem.step.sources[1].shape;
-  const Operand &a = problem.operands.sources[0], &b = problem.operands.sources[1];
-  const int last = a_shape.size() - 1;
-  Sides sides;
-  if (!problem.geometry) {
-    const bool has_one_matrix = a_shape[last - 1] == problem.rows;
-    if (problem.a_layout.is_along_depth)
-      sides.a = Tiles::of(a, a_shape, last, problem.row_axes, problem.batch_axes);
-    else if (types.can_transpose() && has_one_matrix)
-      sides.a = Tiles::of(a, a_shape, last - 1, {last}, problem.batch_axes);
-    if (problem.b_layout.is_along_depth)
-      sides.b = Tiles::of(b, b_shape, last - 1, {last}, problem.batch_axes);
-    else if (types.can_transpose())
-      sides.b = Tiles::of(b, b_shape, last, {last - 1}, problem.batch_axes);
-    sides.slices = sides.slices_a_tap = ceil_div(problem.depth * types.bytes, panel_bytes);
-  } else if (problem.batch == 1) {
-    const auto is_all = [](const Dims& list, int64_t value) { return std::ranges::count(list, value) == list.size(); };
-    if (is_all(problem.geometry->kernel, 1) && is_all(problem.geometry->strides, 1) &&
-        is_all(problem.geometry->pad_before, 0) &&
-        subrange(a_shape, 3, last + 1) == subrange(problem.step.extents, 3, last + 1))
-      sides.a = Tiles::of(a, a_shape, 2, problem.row_axes, {});
-    if (!sides.a) sides.windows = windows_of(problem);
-    // The weights' taps are their batch.
-    sides.b = Tiles::of(b, b_shape, 2, {1}, subrange(identity_order(last + 1), 3, last + 1));
-    sides.slices_a_tap = ceil_div(a_shape[2] * types.bytes, panel_bytes);
-    sides.slices = sides.slices_a_tap * element_count(problem.geometry->kernel);
-  }
-  return sides;
-}
 
 class HopperWriter {
  public:
@@ -95,7 +37,7 @@ class HopperWriter {
       : problem_(problem),
         types_(types),
         s_(strategy),
-        sides_(sides_of(problem, types)),
+        sides_(problem, types),
         row_tiles_(ceil_div(problem.rows, int64_t{s_.rows()} * s_.cluster)),
         column_tiles_(ceil_div(problem.columns, s_.columns)),
         tiles_(problem.batch * s_.parts * row_tiles_ * column_tiles_),
@@ -105,13 +47,14 @@ class HopperWriter {
   }
 
   Launch write() {
-    const int ring_bytes = s_.stages * s_.stage_bytes();
-    shared_ = begin_dynamic_memory(w_, ring_bytes + s_.other_bytes());
-    const Ring ring(w_, w_.let("uint", "{} + {}", shared_, w_.dynamic_bytes - 256), s_.stages,
-                    s_.teamwork == Teamwork::together ? 8 : 4);
+    shared_ = begin_dynamic_memory(w_, s_.stages * s_.stage_bytes() + s_.other_bytes());
+    barriers_ = w_.let("uint", "{} + {}", shared_, w_.dynamic_bytes - barrier_bytes);
+    const Ring ring(w_, barriers_, s_.stages, s_.teamwork == Teamwork::together ? 8 : 4);
+    if (s_.copied_bytes) w_.line("if (THREAD < 8) set_up_barrier({} + 256 + 8 * THREAD, 1);", barriers_);
+    if (!problem_.bundles) prefetch_b();
     specialize_warps(
-        w_, s_.groups() == 2 && s_.bands * s_.columns >= 128, [&] { produce(ring); },
-        [&](const Code& consumer) { consume(ring, consumer, ring_bytes); });
+        w_, s_.groups() == 2 && s_.bands * s_.columns >= (types_.sums_roughly() ? 64 : 128), [&] { produce(ring); },
+        [&](const Code& consumer) { consume(ring, consumer); });
     return w_.finish(clusters_ * s_.cluster);
   }
 
@@ -125,8 +68,9 @@ class HopperWriter {
                     w_.size(clusters_));
   }
 
-  Work work() {
-    const TilePlace place(w_, "tile", problem_.batch, s_.parts, row_tiles_, column_tiles_);
+  Work work(const Code& tile) {
+    const TilePlace place(w_, tile, problem_.batch, s_.parts, row_tiles_, column_tiles_);
+    problem_.skip_if_empty(w_, place.which, "continue");
     const Code first = w_.product(place.part, w_.size(s_.part_slices));
     return {place.which,
             place.part,
@@ -140,91 +84,90 @@ class HopperWriter {
     return w_.variable("uint", text("{} + {} * {}", shared_, ring.stage(), s_.stage_bytes()));
   }
 
-  /// A side that lies along its lines takes a panel for each 64 of them.
-  void load_side(const Tiles& tiles, bool is_along_depth, int lines, const Code& which, const Code& to,
-                 const Code& barrier, const Code& line, const Code& depth, int mask) {
-    const Tiles::Load load = tiles.loader(w_, is_along_depth ? lines : 64, which, mask);
-    if (is_along_depth) return load(to, barrier, depth, line);
-    for (int first = 0; first < lines; first += 64)
-      load(text("{} + {}", to, first * panel_bytes), barrier, w_.sum(line, first), depth);
+  /// Where this block's share of B starts in a tile, and its panels.
+  std::pair<Code, std::vector<Box>> share_of_b(const Work& tile, const Code& slice) {
+    const int share = s_.columns / s_.cluster;
+    const Code own = w_.index("BLOCK % {} * {}", s_.cluster, share);
+    return {own, sides_.b(w_, share, tile.which, w_.sum(tile.first_column, own), slice)};
+  }
+
+  /// B is mostly weights, which come from memory while the kernel ahead ends.
+  void prefetch_b() {
+    const Writer::Scope one = w_.block("if (THREAD == 32)");
+    const Work tile = work(w_.index("BLOCK / {}", s_.cluster));
+    const Writer::Scope slices = w_.block("for (Index slice = {0}; slice < min({0} + {1}, {2}); ++slice)",
+                                          tile.first_slice, s_.stages, tile.end_slice);
+    for (const Box& box : share_of_b(tile, "slice").second) box.prefetch(w_);
   }
 
   void produce(const Ring& ring) {
     const Writer::Scope tiles = each_tile();
-    const Work tile = work();
-    const Codes output =
-        sides_.windows ? w_.unravel(tile.first_row, permuted(problem_.step.extents, problem_.row_axes)) : Codes();
-    w_.line("#pragma unroll 1");
-    const Writer::Scope slices =
-        w_.block("for (Index slice = {}; slice < {}; ++slice)", tile.first_slice, tile.end_slice);
-    const Code tap = problem_.geometry ? w_.index("slice / {}", sides_.slices_a_tap) : "0";
-    const Code depth = w_.product(problem_.geometry ? w_.index("slice % {}", sides_.slices_a_tap) : "slice",
-                                  panel_bytes / types_.bytes);
+    const Work tile = work("tile");
+    const Writer::Scope slices = each_slice(tile);
     // A few rows leave the rest of A's stage as it is, since nobody looks at their products.
-    const int rows = sides_.a && problem_.a_layout.is_along_depth
-                         ? static_cast<int>(std::min<int64_t>(s_.rows(), round_up(problem_.rows, 16)))
-                         : s_.rows();
+    const auto rows =
+        static_cast<int>(std::min<int64_t>(s_.rows(), round_up(problem_.rows, sides_.is_a_turned ? 64 : 16)));
+    const std::vector<Box> of_a = sides_.a(w_, rows, tile.which, tile.first_row, "slice");
+    const auto [own, of_b] = share_of_b(tile, "slice");
     const Code barrier = ring.begin_filling((rows + s_.columns) * panel_bytes), stage = stage_of(ring);
-    if (sides_.a)
-      load_side(*sides_.a, problem_.geometry || problem_.a_layout.is_along_depth, rows, tile.which, stage, barrier,
-                tile.first_row, depth, 0);
-    else
-      load_windows(stage, barrier, output, tap, depth);
-    const int share = s_.columns / s_.cluster;
-    const Code own = w_.index("BLOCK % {} * {}", s_.cluster, share);
-    load_side(*sides_.b, problem_.b_layout.is_along_depth, share, problem_.geometry ? tap : tile.which,
-              w_.let("uint", "{} + ({} + {}) * {}", stage, s_.rows(), own, panel_bytes), barrier,
-              w_.sum(tile.first_column, own), depth, s_.cluster > 1 ? (1 << s_.cluster) - 1 : 0);
+    for (size_t i = 0; i < of_a.size(); ++i) of_a[i].load(w_, text("{} + {}", stage, i * 64 * panel_bytes), barrier);
+    for (size_t i = 0; i < of_b.size(); ++i)
+      of_b[i].load(w_, text("{} + ({} + {}) * {}", stage, s_.rows() + i * 64, own, panel_bytes), barrier,
+                   s_.cluster > 1 ? (1 << s_.cluster) - 1 : 0);
     ring.advance();
   }
 
-  void load_windows(const Code& to, const Code& barrier, const Codes& output, const Code& tap, const Code& channel) {
-    const ops::Geometry& geometry = *problem_.geometry;
-    const Codes taps = w_.unravel(tap, geometry.kernel);
-    Codes coordinates = {channel}, offsets;
-    for (int axis = geometry.kernel.size() - 1; axis >= 0; --axis) {
-      coordinates.push_back(
-          w_.index("{} * {} - ({})", output[axis + 1], geometry.strides[axis], geometry.pad_before[axis]));
-      offsets.push_back(w_.product(taps[axis], geometry.dilations[axis]));
-    }
-    coordinates.push_back(output[0]);
-    TensorMap map = *sides_.windows;
-    map.box = {panel_bytes / types_.bytes, s_.rows()};
-    start_copy(w_, to, barrier, w_.tensor_map(0, map), coordinates, offsets);
-  }
-
-  void consume(const Ring& ring, const Code& consumer, int staging_start) {
+  void consume(const Ring& ring, const Code& consumer) {
     const bool in_turns = s_.teamwork == Teamwork::in_turns;
     const Code own_rows = s_.teamwork == Teamwork::together ? w_.product(consumer, 64 * int64_t{s_.bands}) : "0";
-    const Code staging = w_.let("auto", "(uint*)(dynamic + {} + (THREAD / 32 - 4) * {})", staging_start, staging_bytes);
+    const Code own_bytes = w_.let("int", "{} + (THREAD / 32 - 4) * {}", s_.stages * s_.stage_bytes(), s_.warp_bytes());
     const Code turn = w_.variable("int", "1");
-    const int count = s_.bands * s_.columns / 2;
-    const Code sums = w_.array(type_name(types_.sum), count, "0");
+    const Code sums = w_.array(type_name(types_.sum), s_.bands * s_.columns / 2, "0");
+    std::optional<CopiedEpilogue> copied;
+    if (s_.copied_bytes)
+      copied.emplace(w_, problem_, w_.let("uint", "{} + {}", shared_, own_bytes),
+                     w_.let("uint", "{} + 256 + (THREAD / 32 - 4) * 8", barriers_));
     if (in_turns) begin_turns(w_, consumer);
-
-    const Writer::Scope tiles = each_tile();
-    const Work tile = work();
-    if (in_turns) {
-      const Writer::Scope not_ours = w_.block("if (({} ^= 1) != {})", turn, consumer);
-      ring.skip(text("{} - {}", tile.end_slice, tile.first_slice));
-      w_.line("continue;");
-    }
-    const WarpTile own{s_.bands,
-                       64,
-                       s_.columns,
-                       tile.which,
-                       w_.index("{} + {} + THREAD / 32 % 4 * 16", tile.first_row, own_rows),
-                       tile.first_column,
-                       s_.parts,
-                       tile.part};
-    prefetch_inputs(w_, problem_, own);
-    if (in_turns) await_turn(w_, consumer);
     {
-      w_.line("#pragma unroll 1");
-      const Writer::Scope slices =
-          w_.block("for (Index slice = {}; slice < {}; ++slice)", tile.first_slice, tile.end_slice);
-      ring.await_full();
-      multiply_stage(stage_of(ring), own_rows, sums, text("slice > {}", tile.first_slice));
+      const Writer::Scope tiles = each_tile();
+      const Work tile = work("tile");
+      if (in_turns) {
+        const Writer::Scope not_ours = w_.block("if (({} ^= 1) != {})", turn, consumer);
+        ring.skip(text("{} - {}", tile.end_slice, tile.first_slice));
+        w_.line("continue;");
+      }
+      const WarpTile own{s_.bands,
+                         64,
+                         s_.columns,
+                         tile.which,
+                         w_.index("{} + {} + THREAD / 32 % 4 * 16", tile.first_row, own_rows),
+                         tile.first_column,
+                         s_.parts,
+                         tile.part};
+      prefetch_inputs(w_, problem_, own, copied ? copied->input() : nullptr);
+      if (copied) copied->start_input(own);
+      if (in_turns) await_turn(w_, consumer);
+      if (types_.sums_roughly())
+        sum_each_slice_apart(ring, tile, own_rows, sums);
+      else
+        sum_slices(ring, tile, own_rows, sums, consumer);
+      if (copied)
+        copied->write(own, sums);
+      else
+        write_warp_tile(w_, problem_, own, sums, w_.let("auto", "(uint*)(dynamic + {})", own_bytes));
+    }
+    if (copied) copied->await_stores(0);
+  }
+
+  Writer::Scope each_slice(const Work& tile) {
+    w_.line("#pragma unroll 1");
+    return w_.block("for (Index slice = {}; slice < {}; ++slice)", tile.first_slice, tile.end_slice);
+  }
+
+  void sum_slices(const Ring& ring, const Work& tile, const Code& own_rows, const Code& sums, const Code& consumer) {
+    {
+      const Writer::Scope slices = each_slice(tile);
+      multiply_stage(ring, own_rows, sums, text("slice > {}", tile.first_slice));
       // The products of the stage before have now ended.
       await_products(w_, 1);
       {
@@ -233,21 +176,37 @@ class HopperWriter {
       }
       ring.advance();
     }
-    if (in_turns) pass_turn(w_, consumer);
+    if (s_.teamwork == Teamwork::in_turns) pass_turn(w_, consumer);
     await_products(w_, 0);
-    pin(w_, sums, count, types_.sum);
+    pin(w_, sums, s_.bands * s_.columns / 2, types_.sum);
     ring.release(1);
-    write_warp_tile(w_, problem_, own, sums, staging);
   }
 
-  void multiply_stage(const Code& stage, const Code& own_rows, const Code& sums, const Code& adds) {
-    const bool is_a_turned = !problem_.geometry && !problem_.a_layout.is_along_depth;
-    const GroupProduct product{types_, s_.columns, is_a_turned, !problem_.b_layout.is_along_depth};
-    const Panels b{text("{} + {}", stage, s_.rows() * panel_bytes), problem_.b_layout.is_along_depth, 64 * panel_bytes};
+  /// While one group adds a slice's sums to its totals, the other's products run.
+  void sum_each_slice_apart(const Ring& ring, const Work& tile, const Code& own_rows, const Code& totals) {
+    const int count = s_.bands * s_.columns / 2;
+    const Code sums = w_.array("float", count, "0");
+    w_.line("for (float& total : {}) total = 0;", totals);
+    const Writer::Scope slices = each_slice(tile);
+    pin(w_, sums, count, f32);
+    multiply_stage(ring, own_rows, sums, "0");
+    await_products(w_, 0);
+    pin(w_, sums, count, f32);
+    ring.release();
+    ring.advance();
+    const Writer::Scope each = w_.unrolled("i", count);
+    w_.line("{}[i] += {}[i];", totals, sums);
+  }
+
+  void multiply_stage(const Ring& ring, const Code& own_rows, const Code& sums, const Code& adds) {
+    ring.await_full();
+    const Code stage = stage_of(ring);
+    const GroupProduct product{types_, s_.columns, sides_.is_a_turned, sides_.is_b_turned};
+    const Panels b{text("{} + {}", stage, s_.rows() * panel_bytes), !sides_.is_b_turned, 64 * panel_bytes};
     begin_products(w_);
     for (int bytes = 0; bytes < panel_bytes; bytes += instruction_bytes)
       for (int band = 0; band < s_.bands; ++band) {
-        const Panels a{text("{} + ({} + {}) * {}", stage, own_rows, band * 64, panel_bytes), !is_a_turned,
+        const Panels a{text("{} + ({} + {}) * {}", stage, own_rows, band * 64, panel_bytes), !sides_.is_a_turned,
                        64 * panel_bytes};
         product.start(w_, sums, band * s_.columns / 2, a.descriptor(bytes, types_.bytes),
                       b.descriptor(bytes, types_.bytes), bytes ? "1" : adds);
@@ -261,10 +220,10 @@ class HopperWriter {
   const Sides sides_;
   const int64_t row_tiles_, column_tiles_, tiles_, clusters_;
   Writer w_;
-  Code shared_;
+  Code shared_, barriers_;
 };
 
-double cycles_of(const Capabilities& device, const Contraction& problem, const Strategy& s) {
+double cycles_of(const Capabilities& device, const Contraction& problem, const TensorTypes& types, const Strategy& s) {
   const int64_t tiles = problem.batch * s.parts * ceil_div(problem.rows, int64_t{s.rows()} * s.cluster) *
                         ceil_div(problem.columns, s.columns);
   const auto waves = static_cast<double>(ceil_div(tiles, device.units / s.cluster));
@@ -274,18 +233,19 @@ double cycles_of(const Capabilities& device, const Contraction& problem, const S
       (std::min<double>(s.rows(), static_cast<double>(problem.rows)) + 1.0 * s.columns / s.cluster) * panel_bytes;
   const double reads = s.rows() / 64.0 * (64 + s.columns) + (s.rows() + s.columns) / 2.0;
   // One chain of dependent instructions leaves gaps, and so does one group.
-  const double products = s.rows() * s.columns / 32.0 + (s.rows() == 64                     ? 150
-                                                         : s.teamwork == Teamwork::together ? 0
-                                                                                            : 50);
+  const double products = s.rows() * s.columns / 32.0 + (s.rows() == 64 || types.sums_roughly() ? 150
+                                                         : s.teamwork == Teamwork::together     ? 0
+                                                                                                : 50);
   const double slice =
       std::max({products + 0.08 * reads, reads, loaded / std::min(72.0, 54 / crowding), 1200.0 / s.stages});
   const double main_loop = slice * static_cast<double>(s.part_slices);
-  const double issued = s.bands * s.columns / 2.0 * epilogue_cycles(problem, s.parts);
+  const double issued = s.bands * s.columns / 2.0 *
+                        (s.copied_bytes ? CopiedEpilogue::cycles(problem) : epilogue_cycles(problem, s.parts));
   const double cycles = s.teamwork == Teamwork::in_turns
                             ? waves * std::max(main_loop + 100, (main_loop + 2 * issued + 600) / 2) + 1.5 * issued + 650
                             : waves * (main_loop + (s.groups() == 2 ? 2.4 : 1.7) * issued + 700);
   // The most sums leave few registers for an epilogue's inputs, and a width between panels writes parts of lines.
-  const bool is_cramped = s.bands * s.columns > 192 && problem.step.inputs.size() > 2;
+  const bool is_cramped = s.copied_bytes ? s.stages < 4 : s.bands * s.columns > 192 && problem.step.inputs.size() > 2;
   const double ragged = s.columns > 64 && s.columns % 64 != 0 ? 0.8 * waves * issued : 0;
   // Blocks in a cluster wait for each other, which pays where B comes from memory.
   const ops::Source& b = problem.step.sources[1];
@@ -302,28 +262,40 @@ double cycles_of(const Capabilities& device, const Contraction& problem, const S
 void add_hopper_contractions(Candidates& candidates, const Driver& driver, const SharedContraction& problem,
                              const TensorTypes& types) {
   const Capabilities& device = driver.capabilities;
-  const Sides sides = sides_of(*problem, types);
-  if (device.architecture != 90 || (!sides.a && !sides.windows) || !sides.b) return;
+  const Sides sides(*problem, types);
+  if (device.architecture != 90 || !sides.are_reachable()) return;
+  const auto add = [&](Strategy s) {
+    s.stages = static_cast<int>(std::min<int64_t>((device.local_bytes - s.other_bytes()) / s.stage_bytes(), 16));
+    const int64_t tiles = problem->batch * ceil_div(problem->rows, s.rows()) * ceil_div(problem->columns, s.columns);
+    for (const auto& [parts, part_slices] : problem->depth_splits(sides.slices, 1, device.units / tiles)) {
+      if (s.stages < 2 || (s.copied_bytes && parts > 1)) break;
+      s.parts = parts, s.part_slices = part_slices;
+      constexpr std::string_view names[] = {"alone", "together", "turns"};
+      candidates.push_back(
+          {text("wgmma tile={}x{} {} {} stages={} cluster={} split={}", s.rows(), s.columns,
+                names[static_cast<int>(s.teamwork)], s.copied_bytes ? "copied" : "stored", s.stages, s.cluster, parts),
+           cycles_of(device, *problem, types, s), [&driver, problem, types, s](Routine& routine) {
+             problem->sort_rows(routine, driver, true);
+             routine.launches.push_back(HopperWriter(driver, *problem, types, s).write());
+             problem->finish_parts(routine, driver, s.parts);
+           }});
+    }
+  };
   for (const Teamwork teamwork : {Teamwork::alone, Teamwork::together, Teamwork::in_turns})
     for (const int bands : {1, 2})
       for (int columns = 32; columns <= 256; columns += 32)
         for (const int cluster : {1, 2}) {
           Strategy s{teamwork, bands, columns, cluster};
-          if (bands * columns > (teamwork == Teamwork::alone ? 128 : 256) || columns >= problem->columns + 64 ||
-              (!problem->b_layout.is_along_depth && columns / cluster % 64 != 0) ||
-              (cluster > 1 && problem->rows <= s.rows()))
+          const int most_columns = teamwork == Teamwork::alone      ? 128
+                                   : !types.sums_roughly()          ? 256
+                                   : teamwork == Teamwork::together ? 192
+                                                                    : 0;
+          if (bands * columns > most_columns || columns >= problem->columns + 64 ||
+              (sides.is_b_turned && columns / cluster % 64 != 0) || (cluster > 1 && problem->rows <= s.rows()))
             continue;
-          s.stages = static_cast<int>(std::min<int64_t>((device.local_bytes - s.other_bytes()) / s.stage_bytes(), 16));
-          for (const auto& [parts, part_slices] : problem->depth_splits(sides.slices, 1)) {
-            s.parts = parts, s.part_slices = part_slices;
-            constexpr std::string_view names[] = {"alone", "together", "turns"};
-            candidates.push_back({text("wgmma tile={}x{} {} stages={} cluster={} split={}", s.rows(), s.columns,
-                                       names[static_cast<int>(teamwork)], s.stages, s.cluster, s.parts),
-                                  cycles_of(device, *problem, s), [&driver, problem, types, s](Routine& routine) {
-                                    routine.launches.push_back(HopperWriter(driver, *problem, types, s).write());
-                                    problem->finish_parts(routine, driver, s.parts);
-                                  }});
-          }
+          add(s);
+          s.copied_bytes = CopiedEpilogue::bytes(*problem, bands, columns);
+          if (s.copied_bytes) add(s);
         }
 }
 

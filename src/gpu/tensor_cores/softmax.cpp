@@ -4,6 +4,7 @@
 
 #include "expr/scalar.hpp"
 #include "gpu/kernels/exchange.hpp"
+#include "gpu/tensor_cores/warp.hpp"
 
 namespace kiln::gpu {
 namespace {
@@ -41,7 +42,6 @@ FragmentSoftmax::FragmentSoftmax(Writer& writer, const AttentionProblem& problem
       columns_(columns) {
   const double factor = factor_of(problem.nest.score, problem.nest.score.results[0]);
   if (factor > 1e-10 && factor < 1e10) scale_ = factor;
-  w_.define("FUNCTION float power_of_two(float x) { asm(\"ex2.approx.ftz.f32 %0, %0;\" : \"+f\"(x)); return x; }\n");
   for (int half = 0; half < 2; ++half) {
     rows_.push_back(w_.index("{} + THREAD % 32 / 4 + {}", first_row_, 8 * half));
     tops_.push_back(w_.variable("float", lowest()));
@@ -61,10 +61,7 @@ void FragmentSoftmax::weigh(const Code& first_key, const Code& end) {
   };
   {
     // Most tiles hide no key.
-    const Code diagonal = !problem_.nest.causal               ? end
-                          : problem_.rows == problem_.queries ? w_.index("min({}, {} + 1)", end, first_row_)
-                                                              : "0";
-    const Writer::Scope at_edge = w_.block("if ({} + {} > {})", first_key, keys_, diagonal);
+    const Writer::Scope at_edge = w_.when(problem_.may_hide(w_, head_, first_row_, 16, first_key, keys_, end));
     apply(end);
   }
   if (scale_ == 0) {
@@ -102,22 +99,10 @@ void FragmentSoftmax::prepare_product() {
 
 void FragmentSoftmax::write(int64_t parts, const Code& part) {
   const Codes totals = exchange(w_, quad, {Reducer::sum, f32}, totals_);
-  const Code is_odd = w_.let("bool", "THREAD & 1");
   for (int half = 0; half < 2; ++half) {
-    AttentionProblem::Row row{
-        rows_[half], w_.variable("float", text("{} * {}", tops_[half], number(scale_ > 0 ? scale_ : 1))), totals[half]};
-    // Neighbours trade pairs, so that each has 4 columns together and the four of a row fill a sector of memory.
-    for (int column = 0; column < columns_; column += 16) {
-      Codes run(4);
-      for (int i = 0; i < 2; ++i) {
-        const Code left = text("{}[{}]", sums, column / 2 + 2 * half + i),
-                   right = text("{}[{}]", sums, column / 2 + 4 + 2 * half + i);
-        const Code got = w_.variable("float", text("__shfl_xor_sync(~0U, {} ? {} : {}, 1)", is_odd, left, right));
-        run[i] = w_.variable("float", text("{} ? {} : {}", is_odd, got, left));
-        run[i + 2] = w_.variable("float", text("{} ? {} : {}", is_odd, right, got));
-      }
-      row.runs.emplace_back(w_.index("THREAD % 2 * 8 + THREAD / 2 % 2 * 4 + {}", column), run);
-    }
+    const AttentionProblem::Row row{rows_[half],
+                                    w_.variable("float", text("{} * {}", tops_[half], number(scale_ > 0 ? scale_ : 1))),
+                                    totals[half], runs_of_row(w_, sums, columns_, half)};
     problem_.write(w_, head_, std::span(&row, 1), parts, part);
   }
 }

@@ -49,9 +49,15 @@ Code SharedTile::fragment(Writer& w, const Code& address, const Code& line, int 
   const Code own = is_along_depth
                        ? w.let("uint", "THREAD % 16 * {} + THREAD / 16 % 2 * 16", pitch())
                        : w.let("uint", "(THREAD % 8 + THREAD / 16 % 2 * 8) * {} + THREAD / 8 % 2 * 16", pitch());
-  return w.variable("uint4", text("load{}_matrices({} + {} + {} * {} + {})", is_along_depth ? "" : "_turned", address,
-                                  own, line, is_along_depth ? pitch() : element_bytes,
-                                  depth_index * (is_along_depth ? element_bytes : pitch())));
+  return load_fragment(w,
+                       text("{} + {} + {} * {} + {}", address, own, line, is_along_depth ? pitch() : element_bytes,
+                            depth_index * (is_along_depth ? element_bytes : pitch())),
+                       !is_along_depth);
+}
+
+Code load_fragment(Writer& w, const Code& address, bool turns) {
+  w.define(functions);
+  return w.variable("uint4", text("load{}_matrices({})", turns ? "_turned" : "", address));
 }
 
 void commit_copies(Writer& w) { w.line(R"(asm volatile("cp.async.commit_group;" ::: "memory");)"); }
@@ -75,6 +81,41 @@ void multiply_fragments(Writer& w, const TensorTypes& types, const Code& sums, i
                         const Code& b) {
   multiply(w, types, sums, first, a, b + ".x", b + ".z");
   multiply(w, types, sums, first + 4, a, b + ".y", b + ".w");
+}
+
+void multiply_tiles(Writer& w, const TensorTypes& types, const Code& sums, const SharedTile& a, const Code& a_address,
+                    const Code& line, const SharedTile& b, const Code& b_address) {
+  for (int k = 0; k < b.depth; k += 16) {
+    const Code band = a.fragment(w, a_address, line, k);
+    for (int first = 0; first < b.lines; first += 16)
+      multiply_fragments(w, types, sums, first / 2, band, b.fragment(w, b_address, std::to_string(first), k));
+  }
+}
+
+void multiply_held(Writer& w, const TensorTypes& types, const Code& sums, const Code& a, const SharedTile& b,
+                   const Code& b_address, const Code& line, int lines) {
+  for (int k = 0; k < b.depth; k += 16)
+    for (int first = 0; first < lines; first += 16)
+      multiply_fragments(w, types, sums, first / 2,
+                         text("make_uint4({0}[{1}], {0}[{1} + 1], {0}[{1} + 2], {0}[{1} + 3])", a, k / 4),
+                         b.fragment(w, b_address, w.sum(line, first), k));
+}
+
+std::vector<std::pair<Code, Codes>> runs_of_row(Writer& w, const Code& sums, int columns, int half) {
+  const Code is_odd = w.let("bool", "THREAD & 1");
+  std::vector<std::pair<Code, Codes>> runs;
+  for (int column = 0; column < columns; column += 16) {
+    Codes run(4);
+    for (int i = 0; i < 2; ++i) {
+      const Code left = text("{}[{}]", sums, column / 2 + 2 * half + i),
+                 right = text("{}[{}]", sums, column / 2 + 4 + 2 * half + i);
+      const Code got = w.variable("float", text("__shfl_xor_sync(~0U, {} ? {} : {}, 1)", is_odd, left, right));
+      run[i] = w.variable("float", text("{} ? {} : {}", is_odd, got, left));
+      run[i + 2] = w.variable("float", text("{} ? {} : {}", is_odd, right, got));
+    }
+    runs.emplace_back(w.index("THREAD % 2 * 8 + THREAD / 2 % 2 * 4 + {}", column), run);
+  }
+  return runs;
 }
 
 }  // namespace kiln::gpu

@@ -25,6 +25,9 @@ struct SharedTile {
   Code fragment(Writer& writer, const Code& address, const Code& line, int depth_index) const;
 };
 
+/// Gives four registers from the four 8 by 8 matrices whose rows the threads point at.
+Code load_fragment(Writer& writer, const Code& address, bool turns);
+
 /// Ends a group of copies, and waits until only so many groups are under way.
 void commit_copies(Writer& writer);
 void await_copies(Writer& writer, int pending);
@@ -35,5 +38,16 @@ void multiply(Writer& writer, const TensorTypes& types, const Code& sums, int fi
 /// Adds a 16 by 16 product to 8 sums, from `first` on.
 void multiply_fragments(Writer& writer, const TensorTypes& types, const Code& sums, int first, const Code& a,
                         const Code& b);
+
+/// Adds the product of 16 of A's lines, from `line` on, and all of B's. Both lie at their addresses.
+void multiply_tiles(Writer& writer, const TensorTypes& types, const Code& sums, const SharedTile& a,
+                    const Code& a_address, const Code& line, const SharedTile& b, const Code& b_address);
+/// The same where A is an array of 16-bit pairs, in the order of an earlier product's sums, and for some of B's lines.
+void multiply_held(Writer& writer, const TensorTypes& types, const Code& sums, const Code& a, const SharedTile& b,
+                   const Code& b_address, const Code& line, int lines);
+
+/// A thread's share of one of its two rows of sums, as runs of 4 with their first columns. Neighbours trade pairs for
+/// that, and so the four threads of a row fill a sector of memory.
+std::vector<std::pair<Code, Codes>> runs_of_row(Writer& writer, const Code& sums, int columns, int half);
 
 }  // namespace kiln::gpu

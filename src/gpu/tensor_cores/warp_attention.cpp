@@ -27,10 +27,9 @@ Launch write(const Driver& driver, const AttentionProblem& problem, const Tensor
   Writer w(driver, problem.step, "attention_mma", s.threads());
   const Code shared = begin_dynamic_memory(w, s.shared_bytes());
   const Codes index = w.unravel(w.index("{} - BLOCK", w.size(element_count(tiles) - 1)), tiles);
-  const Code &head = index[0], first_row = w.product(index[2], s.queries.lines),
-             first_key = w.product(index[1], w.size(s.part_keys));
-  const Code end = w.index("min((Index)({} + {}), (Index){})", first_key, w.size(s.part_keys),
-                           problem.end_of_keys(w, head, first_row, s.queries.lines));
+  const Code &head = index[0], first_row = w.product(index[2], s.queries.lines);
+  Code first_key, end;
+  std::tie(first_key, end) = problem.keys_seen(w, head, first_row, s.queries.lines, index[1], s.part_keys);
   const Code warp_row = w.index("THREAD / {} * 16", warp), depth = w.size(problem.depth);
 
   const auto matrix = [&](int source, decltype(Matrix::find) find) {
@@ -79,20 +78,11 @@ Launch write(const Driver& driver, const AttentionProblem& problem, const Tensor
     start_copies(text("({} ^ 1)", half), w.sum("keys", s.keys.lines));
     const Code address = stage_at(half);
     for (int i = 0; i < s.keys.lines / 2; ++i) w.line("{}[{}] = 0;", softmax.scores, i);
-    for (int k = 0; k < s.keys.depth; k += 16) {
-      const Code queries = s.queries.fragment(w, shared, warp_row, k);
-      for (int key = 0; key < s.keys.lines; key += 16)
-        multiply_fragments(w, types, softmax.scores, key / 2, queries,
-                           s.keys.fragment(w, address, std::to_string(key), k));
-    }
+    multiply_tiles(w, types, softmax.scores, s.queries, shared, warp_row, s.keys, address);
     softmax.weigh("keys", end);
     softmax.prepare_product();
-    for (int key = 0; key < s.keys.lines; key += 16)
-      for (int column = 0; column < s.values.lines; column += 16)
-        multiply_fragments(
-            w, types, softmax.sums, column / 2,
-            text("make_uint4({0}[{1}], {0}[{1} + 1], {0}[{1} + 2], {0}[{1} + 3])", softmax.weights, key / 4),
-            s.values.fragment(w, text("{} + {}", address, s.keys.bytes()), std::to_string(column), key));
+    multiply_held(w, types, softmax.sums, softmax.weights, s.values, text("{} + {}", address, s.keys.bytes()), "0",
+                  s.values.lines);
   }
   await_copies(w, 0);
   softmax.write(s.parts, index[1]);
@@ -105,7 +95,8 @@ double cycles_of(const Capabilities& device, const AttentionProblem& problem, co
   const double together =
       std::min({in_turn, std::floor(static_cast<double>(device.local_bytes) / s.shared_bytes()),
                 std::floor(65536.0 / (s.threads() * std::min(s.values.lines / 2 + s.keys.lines + 50, 255)))});
-  const double sizes = s.keys.depth + s.values.lines, tiles = static_cast<double>(ceil_div(s.part_keys, s.keys.lines));
+  const double sizes = s.keys.depth + s.values.lines,
+               tiles = static_cast<double>(ceil_div(problem.count_seen(s.queries.lines, s.part_keys), s.keys.lines));
   const double busy = s.keys.lines * (s.queries.lines * (sizes / 1000 + 0.06) + sizes / 50);
   const double alone = std::max(1300.0, s.keys.lines * (sizes / 12 + 6) + 300);
   return 1.3 * std::max(in_turn * tiles * busy, std::ceil(in_turn / together) * (tiles * alone + 2000)) +

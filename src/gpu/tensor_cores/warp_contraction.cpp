@@ -32,9 +32,10 @@ void write(Routine& routine, const Driver& driver, const Contraction& problem, c
   const int64_t row_tiles = ceil_div(problem.rows, s.rows), column_tiles = ceil_div(problem.columns, s.columns);
   const SharedTile a_tile = s.a(problem, types.bytes), b_tile = s.b(problem, types.bytes);
   Writer w(driver, problem.original, "contract_mma", s.threads());
-  w.resident_blocks = s.sums() <= 64 ? std::max(384 / s.threads(), 2) : 1;
+  w.resident_blocks = s.sums() <= (types.sums_roughly() ? 32 : 64) ? std::max(384 / s.threads(), 2) : 1;
   const Code shared = begin_dynamic_memory(w, s.shared_bytes(problem, types.bytes));
   const TilePlace place(w, "BLOCK", problem.batch, s.parts, row_tiles, column_tiles);
+  problem.skip_if_empty(w, place.which, "return");
   const Code first_row = w.product(place.row_tile, s.rows), first_column = w.product(place.column_tile, s.columns);
   const Code first = w.product(place.part, w.size(s.part_depth));
   const Code end = w.index("min((Index)({} + {}), (Index){})", first, w.size(s.part_depth), w.size(problem.depth));
@@ -76,7 +77,7 @@ void write(Routine& routine, const Driver& driver, const Contraction& problem, c
     await_copies(w, s.stages - 2);
     w.line("SYNC();");
     start_copies(text("({0} ? {0} - 1 : {1})", stage, s.stages - 1), w.sum("depth", (s.stages - 1) * int64_t{s.depth}));
-    const Code address = stage_at(stage);
+    const Code address = stage_at(stage), own_sums = types.sums_roughly() ? w.array("float", own.sums(), "0") : sums;
     for (int k = 0; k < s.depth; k += types.depth()) {
       Codes bands;
       for (int band = 0; band < own.bands; ++band)
@@ -84,13 +85,18 @@ void write(Routine& routine, const Driver& driver, const Contraction& problem, c
       for (int column = 0; column < own.columns; column += 16) {
         const Code pair = b_tile.fragment(w, text("{} + {}", address, a_tile.bytes()), w.sum(warp_column, column), k);
         for (int band = 0; band < own.bands; ++band)
-          multiply_fragments(w, types, sums, (band * own.columns + column) / 2, bands[band], pair);
+          multiply_fragments(w, types, own_sums, (band * own.columns + column) / 2, bands[band], pair);
       }
+    }
+    if (types.sums_roughly()) {
+      const Writer::Scope each = w.unrolled("i", own.sums());
+      w.line("{}[i] += {}[i];", sums, own_sums);
     }
     w.line("{0} = {0} == {1} ? 0 : {0} + 1;", stage, s.stages - 1);
   }
   w.line("SYNC();");
   write_warp_tile(w, problem, own, sums, w.let("auto", "(uint*)(dynamic + THREAD / {} * {})", warp, staging_bytes));
+  problem.sort_rows(routine, driver);
   routine.launches.push_back(w.finish(problem.batch * s.parts * row_tiles * column_tiles));
   problem.finish_parts(routine, driver, s.parts);
 }
@@ -110,7 +116,8 @@ double cycles_of(const Capabilities& device, const Contraction& problem, const T
       std::max({s.rows * s.columns * bytes / 2600,
                 (s.rows * (s.column_warps + 1) + s.columns * (s.row_warps + 1)) * bytes / 128,
                 (std::min<double>(s.rows, static_cast<double>(problem.rows)) + s.columns) * bytes / 36}) +
-      copies * (problem.geometry ? 14 : 6) / 128;
+      // With few warps, their instructions wait for each other.
+      copies * (problem.geometry ? 14 : 6) / 128 * std::max(384 / (together * s.threads()), 1.0);
   const double waiting = std::max(1300.0 / (s.stages - 1), 100 + bytes * (0.5 + s.sums() / 16.0));
   const double finishing = s.sums() * epilogue_cycles(problem, s.parts);
   const double cycles =
@@ -124,11 +131,13 @@ double cycles_of(const Capabilities& device, const Contraction& problem, const T
 void add_warp_contractions(Candidates& candidates, const Driver& driver, const SharedContraction& problem,
                            const TensorTypes& types) {
   for (const Matrix* side : {&problem->a_layout, &problem->b_layout})
-    if (side->width * types.bytes < 4 || (!side->is_along_depth && (!types.can_transpose() || problem->geometry)))
+    if (side->width * types.bytes < 4 ||
+        (!side->is_along_depth && (!types.can_transpose() || (problem->geometry && !problem->sums_positions))))
       return;
   // A run of rows must not cross from one matrix into the next.
   const int64_t matrix_rows = problem->step.extents[problem->row_axes.back()];
-  if (!problem->a_layout.is_along_depth && matrix_rows != problem->rows && matrix_rows % problem->a_layout.width != 0)
+  if (!problem->a_layout.is_along_depth && !problem->sums_positions && matrix_rows != problem->rows &&
+      matrix_rows % problem->a_layout.width != 0)
     return;
 
   for (Strategy s : {Strategy{128, 256, 2, 4},
@@ -153,7 +162,9 @@ void add_warp_contractions(Candidates& candidates, const Driver& driver, const S
         s.depth = bytes / types.bytes, s.stages = stages;
         const int copies =
             s.depth * (s.rows / problem->a_layout.width + s.columns / problem->b_layout.width) / s.threads();
-        if (s.shared_bytes(*problem, types.bytes) > driver.capabilities.local_bytes || copies > 32) continue;
+        if (s.shared_bytes(*problem, types.bytes) > driver.capabilities.local_bytes || copies > 32 ||
+            (types.sums_roughly() && (s.sums() > 64 || bytes > 128)))
+          continue;
         for (const auto& [parts, part_depth] : problem->depth_splits(problem->depth, s.depth)) {
           s.parts = parts, s.part_depth = part_depth;
           if ((stages - 2) * int64_t{s.depth} >= part_depth) continue;
