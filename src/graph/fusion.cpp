@@ -21,29 +21,37 @@ void append_nodes(Step& step, const std::vector<int>& nodes) {
     if (std::ranges::find(step.nodes, node) == step.nodes.end()) step.nodes.push_back(node);
 }
 
-/// The nest with the map as more epilogue, if the map reads each of its results once, through input `link`.
-std::optional<Step> with_epilogue(const Step& nest, const Step& map, int link) {
-  const Access &written = nest.outputs[0], &read = map.inputs[link];
-  if (read.offset != written.offset || read.dtype != written.dtype || !is_dense(nest.extents, written.strides) ||
-      !is_dense(map.extents, read.strides) || element_count(map.extents) != element_count(nest.extents))
+/// A map's inputs and its output over other extents, if it reads each element that was `written` over those once,
+/// through input `link`.
+std::optional<std::vector<Access>> operands_over(const Dims& extents, const Access& written, const Step& map,
+                                                 int link) {
+  const Access& read = map.inputs[link];
+  if (read.offset != written.offset || read.dtype != written.dtype || !is_dense(extents, written.strides) ||
+      !is_dense(map.extents, read.strides) || element_count(map.extents) != element_count(extents))
     return std::nullopt;
 
-  // Both walk the same memory, so listing each one's axes in its order turns the map's axes into the nest's.
-  const Dims map_order = memory_order(map.extents, read.strides),
-             nest_order = memory_order(nest.extents, written.strides);
+  // Both walk the same memory, so listing each one's axes in its order turns the map's axes into the others.
+  const Dims map_order = memory_order(map.extents, read.strides), order = memory_order(extents, written.strides);
   std::vector<Access> operands = map.inputs;
   operands.push_back(map.outputs[0]);
   for (Access& operand : operands) {
     const auto strides = reshaped_strides(permuted(map.extents, map_order), permuted(operand.strides, map_order),
-                                          permuted(nest.extents, nest_order));
+                                          permuted(extents, order));
     if (!strides) return std::nullopt;
-    operand.strides = permuted(*strides, inverse_order(nest_order));
+    operand.strides = permuted(*strides, inverse_order(order));
   }
+  return operands;
+}
 
+/// The nest with the map as more epilogue, if the map reads each of its results once, through input `link`.
+std::optional<Step> with_epilogue(const Step& nest, const Step& map, int link) {
+  const Access& written = nest.outputs[0];
+  const std::optional<std::vector<Access>> operands = operands_over(nest.extents, written, map, link);
+  if (!operands) return std::nullopt;
   Step fused = nest;
-  fused.outputs = {operands.back()};
+  fused.outputs = {operands->back()};
   const Expr result = convert(fused.formula.at(nest.formula.results[0]), written.dtype);
-  fused.formula.results = {import_formula(fused.formula, fused.inputs, map.formula, operands,
+  fused.formula.results = {import_formula(fused.formula, fused.inputs, map.formula, *operands,
                                           [&](int, const expr::Node& node) {
                                             return node.op == expr::Op::load && static_cast<int>(node.bits) == link
                                                        ? result
@@ -79,13 +87,13 @@ std::optional<Step> with_column_sums(Step rows, Step columns) {
   return rows;
 }
 
-/// Two maps as one, if the second reads the first's results only at their own places.
+bool is_plain_map(const Step& map) {
+  return map.as<ops::Loops>() && !map.formula.has(expr::Op::reduce) && !map.formula.has(expr::Op::load_at);
+}
+
+/// A step with a later map's result too, if that map reads the step's results only at their own places.
 std::optional<Step> with_map(Step step, const Step& next) {
-  const auto is_plain = [](const Step& map) {
-    return map.as<ops::Loops>() && !map.formula.has(expr::Op::reduce) && !map.formula.has(expr::Op::load_at);
-  };
-  if (!is_plain(step) || !is_plain(next) || step.extents != next.extents ||
-      step.formula.width() != next.formula.width())
+  if (!is_plain_map(next) || step.extents != next.extents || step.formula.width() != next.formula.width())
     return std::nullopt;
   const auto source_of = [&](const Access& input) {
     return std::ranges::find(step.outputs, input) - step.outputs.begin();
@@ -104,6 +112,33 @@ std::optional<Step> with_map(Step step, const Step& next) {
   step.outputs.push_back(next.outputs[0]);
   append_nodes(step, next.nodes);
   return step.inputs.size() + step.outputs.size() <= 2 * max_epilogue_operands ? std::optional(step) : std::nullopt;
+}
+
+/// The same for a reduction and a map of its values for each row, such as a norm's running statistics.
+std::optional<Step> with_map_of_rows(const Step& step, Step map, int link) {
+  constexpr int64_t least_length = 256;  // Rows are finished one at a time, which only long ones hide.
+  const Dims rows = replaced(step.extents, step.reduced(), 1);
+  const auto spread = [&](Access access) {
+    access.strides = broadcast_strides(rows, access.strides, step.extents);
+    return access;
+  };
+  const auto is_per_row = [&](const Access& output) {
+    return replaced(output.strides, step.reduced(), 0) == output.strides;
+  };
+  const auto written = std::ranges::find(step.outputs, map.inputs[link].buffer, &Access::buffer);
+  if (written == step.outputs.end() || element_count(step.extents) < least_length * element_count(rows))
+    return std::nullopt;
+  std::optional<std::vector<Access>> operands = operands_over(rows, *written, map, link);
+  if (!operands) return std::nullopt;
+  for (Access& operand : *operands) {
+    operand = spread(operand);
+    for (const Access& output : step.outputs)
+      if (is_per_row(output) && spread(output) == operand) operand = output;
+  }
+  map.extents = step.extents;
+  map.outputs = {operands->back()};
+  map.inputs.assign(operands->begin(), operands->end() - 1);
+  return with_map(step, map);
 }
 
 class Fuser {
@@ -128,7 +163,8 @@ class Fuser {
       if (steps_[index].reduced())
         final_place = join_sibling(index);
       else if (steps_[index].as<ops::Loops>())
-        absorb_into_nest(index);
+        final_place = absorb_into_reduction(index);
+      if (final_place == index && steps_[index].as<ops::Loops>() && !steps_[index].reduced()) absorb_into_nest(index);
       for (const Access& output : steps_[final_place].outputs)
         uses_[output.buffer].writer = std::max(uses_[output.buffer].writer, final_place);
     }
@@ -147,6 +183,19 @@ class Fuser {
 
   int writer_of(const Access& access) const {
     return access.buffer == Access::no_buffer ? -1 : uses_[access.buffer].writer;
+  }
+
+  /// The map moves up into the last of the steps that it waits for. Returns where it ends up.
+  int absorb_into_reduction(int index) {
+    const Step& map = steps_[index];
+    const auto link = std::ranges::max_element(map.inputs, {}, [&](const Access& input) { return writer_of(input); });
+    const int writer = link == map.inputs.end() ? -1 : writer_of(*link);
+    if (writer < 0 || !steps_[writer].reduced()) return index;
+    std::optional<Step> fused = with_map_of_rows(steps_[writer], map, static_cast<int>(link - map.inputs.begin()));
+    if (!fused) return index;
+    steps_[writer] = std::move(*fused);
+    gone_[index] = true;
+    return writer;
   }
 
   /// The nest moves down to the map's place, where all of the map's other inputs are ready.
@@ -224,8 +273,9 @@ void fuse_steps(ops::Schedule& schedule, const Target& target) { Fuser(schedule,
 void join_maps(ops::Schedule& schedule) {
   std::vector<Step> steps;
   for (Step& step : schedule.steps) {
-    std::optional<Step> joined =
-        steps.empty() || step.outputs.size() != 1 ? std::nullopt : with_map(steps.back(), step);
+    std::optional<Step> joined = steps.empty() || !is_plain_map(steps.back()) || step.outputs.size() != 1
+                                     ? std::nullopt
+                                     : with_map(steps.back(), step);
     if (joined) steps.pop_back();
     steps.push_back(joined ? std::move(*joined) : std::move(step));
   }

@@ -38,8 +38,21 @@ class Splitter {
 
   void run() {
     add_partial_steps();
-    add_combining_step();
-    add_rest();
+    Step combining = combining_step(), rest = rest_of_step();
+    std::vector<Step> later = {rest};
+    if (!rest.formula.has(Op::reduce)) {
+      // Results for rows and for elements part ways.
+      later = {
+          {ops::Loops{}, replaced(step_.extents, step_.reduced(), 1), {}, rest.formula, rest.inputs, {}, step_.nodes}};
+      later[0].formula.results.clear();
+      for (size_t output = 0; output < rest.outputs.size(); ++output) add_map(later, rest, output);
+      prune(later[0]);
+      const bool is_taken = early_axes_ == step_.reduced();
+      if (is_taken) finish_rows(combining, later);
+      if (is_taken || later[0].outputs.empty()) later.erase(later.begin());
+    }
+    add_(std::move(combining));
+    for (Step& step : later) add_(std::move(step));
   }
 
  private:
@@ -97,7 +110,7 @@ class Splitter {
     }
   }
 
-  void add_combining_step() {
+  Step combining_step() {
     ops::FieldBuilder builder(chunked_shape_);
     const int64_t length = element_count(step_.extents) / element_count(row_shape_),
                   inside = length / step_.extents[axis_];
@@ -120,17 +133,17 @@ class Splitter {
     }
     ops::Field field = builder.finish(builder.formula().at(results[0]), totals_[0].dtype);
     field.formula.results = results;
-    add_({ops::Loops{1U << axis_ | (step_.reduced() & ~early_axes_)},
-          chunked_shape_,
-          {},
-          field.formula,
-          field.operands,
-          totals_,
-          step_.nodes});
+    return {ops::Loops{1U << axis_ | (step_.reduced() & ~early_axes_)},
+            chunked_shape_,
+            {},
+            field.formula,
+            field.operands,
+            totals_,
+            step_.nodes};
   }
 
-  /// The step with those reductions as loads. Once none is left, results for rows and for elements part ways.
-  void add_rest() {
+  /// The step with those reductions as loads.
+  Step rest_of_step() {
     Step rest{step_.nest, step_.extents, {}, {}, {}, step_.outputs, step_.nodes};
     for (Expr result :
          import_formula(rest.formula, rest.inputs, step_.formula, partial_.inputs, [&](int id, const expr::Node&node) {
@@ -140,35 +153,61 @@ class Splitter {
          }))
       rest.formula.results.push_back(result.id);
     prune(rest);
-    if (rest.formula.has(Op::reduce)) return add_(std::move(rest));
-
-    for (size_t output = 0; output < rest.outputs.size(); ++output) {
-      const bool of_rows = rest.outputs[output].strides[axis_] == 0;
-      Step map{ops::Loops{}, replaced(step_.extents, of_rows ? step_.reduced() : 0, 1),
-               {},           rest.formula,
-               rest.inputs,  {rest.outputs[output]},
-               step_.nodes};
-      map.formula.results = {rest.formula.results[output]};
-      prune(map);
-      if (!of_rows) compute_row_values_once(map);
-      add_(std::move(map));
-    }
+    return rest;
   }
 
-  /// Moves what is the same all along a row, such as a norm's square root, into small steps before the map.
-  void compute_row_values_once(Step& map) {
+  /// Gives an output a map of its own or, if it has a value for each row, a place in the first map.
+  void add_map(std::vector<Step>& maps, const Step& rest, size_t output) {
+    const int result = rest.formula.results[output];
+    if (rest.outputs[output].strides[axis_] == 0) {
+      maps[0].formula.results.push_back(result);
+      return maps[0].outputs.push_back(rest.outputs[output]);
+    }
+    Step map{ops::Loops{}, step_.extents, {}, rest.formula, rest.inputs, {rest.outputs[output]}, step_.nodes};
+    map.formula.results = {result};
+    if (early_axes_ == step_.reduced()) {
+      compute_row_values_once(map, maps[0]);
+    } else {
+      Step wide{ops::Loops{}, row_shape_, {}, map.formula, map.inputs, {}, step_.nodes};
+      wide.formula.results.clear();
+      compute_row_values_once(map, wide);
+      prune(wide);
+      if (!wide.outputs.empty()) maps.push_back(std::move(wide));
+    }
+    maps.push_back(std::move(map));
+  }
+
+  /// The combining step takes on the first map, and keeps only the totals that the others read.
+  static void finish_rows(Step& combining, const std::vector<Step>& maps) {
+    const std::vector<Access> totals = std::exchange(combining.outputs, maps[0].outputs);
+    const std::vector<int> sums = std::exchange(combining.formula.results, {});
+    const auto total = [&](int, const expr::Node& node) {
+      const auto found = node.op == Op::load ? std::ranges::find(totals, maps[0].inputs[node.bits]) : totals.end();
+      return found == totals.end() ? Expr{} : combining.formula.at(sums[found - totals.begin()]);
+    };
+    for (const Expr result :
+         import_formula(combining.formula, combining.inputs, maps[0].formula, maps[0].inputs, total))
+      combining.formula.results.push_back(result.id);
+    for (size_t i = 0; i < totals.size(); ++i)
+      if (std::any_of(maps.begin() + 1, maps.end(),
+                      [&](const Step& map) { return std::ranges::count(map.inputs, totals[i]); }))
+        combining.outputs.push_back(totals[i]), combining.formula.results.push_back(sums[i]);
+    prune(combining);
+  }
+
+  /// Moves what is the same all along a row, such as a norm's square root, into a small step with the same nodes.
+  void compute_row_values_once(Step& map, Step& small) {
     const std::vector<expr::Node>& nodes = map.formula.nodes;
+    const std::vector<bool> needed = map.formula.needed_nodes();
     std::vector<bool> varies(nodes.size()), meets_elements(nodes.size());
     for (size_t id = 0; id < nodes.size(); ++id) {
       const expr::Node& node = nodes[id];
       if (node.has_operand())
         varies[id] = replaced(map.inputs[node.bits].strides, early_axes_, 0) != map.inputs[node.bits].strides;
       for (int i = 0; i < node.arity(); ++i) varies[id] = varies[id] || varies[node.args[i]];
-      for (int i = 0; i < node.arity() && varies[id]; ++i) meets_elements[node.args[i]] = true;
+      for (int i = 0; i < node.arity() && varies[id] && needed[id]; ++i) meets_elements[node.args[i]] = true;
     }
-    Step small{ops::Loops{}, row_shape_, {}, map.formula, map.inputs, {}, step_.nodes},
-        large{map.nest, map.extents, {}, {}, {}, map.outputs, map.nodes};
-    small.formula.results.clear();
+    Step large{map.nest, map.extents, {}, {}, {}, map.outputs, map.nodes};
     large.formula.results = {
         import_formula(large.formula, large.inputs, map.formula, map.inputs,
                        [&](int id, const expr::Node& node) {
@@ -179,10 +218,7 @@ class Splitter {
                              node.type);
                        })[0]
             .id};
-    if (small.outputs.empty()) return;
-    prune(small);
     prune(large);
-    add_(std::move(small));
     map = std::move(large);
   }
 

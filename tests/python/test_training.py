@@ -60,6 +60,14 @@ def test_running_statistics_are_updated_in_place(normal):
     assert_allclose(variance, (1 + x.var((0, 2), ddof=1)) / 2, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("layout", "steps"), [(torch.clone, 1), (second_axis_last, 3)])
+def test_batch_norm_has_no_steps_for_its_small_results(layout, steps):
+    x, each = map(layout, randoms([8, 64, 16, 16], [64]))
+    forward = kiln.jit(lambda x, each: kiln.fused_batch_norm(x, each, each, each, each, relu=True)[:5])
+    assert len(forward.explain(x, each)) == steps
+    assert len(kiln.batch_norm_backward.explain(x, x, each, each, each)) == steps
+
+
 def test_bits_do_not_depend_on_the_threads(normal):
     def gradients(table, scale, indices):
         return kiln.grad(kiln.sin(kiln.layer_norm(kiln.gather(table, indices), scale, scale)), [table, scale])
