@@ -70,14 +70,15 @@ Field Elementwise::lower(const Lowering& lowering) const {
 }
 
 std::vector<Value> Elementwise::gradient(const Backward& backward) const {
+  if (!rule.gradient) return Operator::gradient(backward);
   std::vector<Value> gradients(rule.arity);
-  for (int i = 0; i < rule.arity && rule.gradient; ++i) {
+  for (int i = 0; i < rule.arity; ++i) {
     if (!backward.wanted[i]) continue;
     // Spelled out anew for each operand, since terms that two gradients shared would be stored.
     const auto operand = [&](int which) { return which < rule.arity ? widened(backward.inputs[which]) : Value(); };
     const Point point{operand(0), operand(1), operand(2), widened(backward.result()), widened(backward.seed())};
     const Value term = rule.gradient(point)[i];
-    gradients[i] = sum_to(term.node() == point.dy.node() ? backward.seed() : term, backward.inputs[i]);
+    if (term) gradients[i] = sum_to(term.node() == point.dy.node() ? backward.seed() : term, backward.inputs[i]);
   }
   return gradients;
 }

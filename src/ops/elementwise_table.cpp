@@ -57,6 +57,8 @@ Expr acosh(Expr x) { return area(x, fma(sqrt(x - 1.0), sqrt(x + 1.0), x - 1.0));
 
 // Gradients are ordinary operators, so they have gradients too. At kinks they choose as PyTorch does.
 
+Partials flat(At) { return {}; }
+
 Partials elu_gradient(At p) {
   const Value is_bent = less_equal(p.x, 0), x = minimum(p.x, 0);
   return {where(is_bent, p.dy * p.b * exp(x), p.dy), p.dy * expm1(x)};
@@ -119,14 +121,14 @@ Partials clip_gradient(At p) {
 const ElementwiseRule rules[] = {
     {"neg", 1, numbers, [](Arguments x) { return -x[0]; }, [](At p) { return Partials{-p.dy}; }},
     {"abs", 1, numbers, [](Arguments x) { return abs(x[0]); }, [](At p) { return Partials{p.dy * sign(p.x)}; }},
-    {"sign", 1, numbers, [](Arguments x) { return sign(x[0]); }},
+    {"sign", 1, numbers, [](Arguments x) { return sign(x[0]); }, flat},
     {"square", 1, numbers, [](Arguments x) { return x[0] * x[0]; }, [](At p) { return Partials{p.dy * (p.x * 2)}; }},
     {"reciprocal", 1, floats, [](Arguments x) { return 1.0 / x[0]; },
      [](At p) { return Partials{-p.dy * square(p.y)}; }},
-    {"floor", 1, numbers, [](Arguments x) { return floor(x[0]); }},
-    {"ceil", 1, numbers, [](Arguments x) { return ceil(x[0]); }},
-    {"round", 1, numbers, [](Arguments x) { return round(x[0]); }},
-    {"trunc", 1, numbers, [](Arguments x) { return trunc(x[0]); }},
+    {"floor", 1, numbers, [](Arguments x) { return floor(x[0]); }, flat},
+    {"ceil", 1, numbers, [](Arguments x) { return ceil(x[0]); }, flat},
+    {"round", 1, numbers, [](Arguments x) { return round(x[0]); }, flat},
+    {"trunc", 1, numbers, [](Arguments x) { return trunc(x[0]); }, flat},
     {"sqrt", 1, floats, [](Arguments x) { return sqrt(x[0]); }, [](At p) { return Partials{p.dy / (p.y * 2)}; }},
     {"rsqrt", 1, floats, [](Arguments x) { return 1.0 / sqrt(x[0]); },
      [](At p) { return Partials{p.dy * -0.5 * (square(p.y) * p.y)}; }},

@@ -24,7 +24,7 @@ struct ElementwiseRule {
   Accepts accepts;
   /// The arguments have one compute type, but for the boolean condition of "where". So has the result, or boolean.
   expr::Expr (*formula)(std::span<const expr::Expr> x);
-  /// For each operand, before any broadcast is undone. Null for an operator that is flat wherever it has a slope.
+  /// For each operand, before any broadcast is undone; an empty one is zero. Without this, `grad` throws.
   Partials (*gradient)(const Point& point) = nullptr;
 };
 

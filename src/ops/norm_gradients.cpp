@@ -57,8 +57,8 @@ NormGradients over_last_axes(std::string_view name, NormBackward norm, int first
 
 /// How many samples share a byte of the mask. Bits go along the batch because vectors never do, in any layout.
 Value samples_a_byte(const Value& x) {
-  const Value batch = size_along(x, 0), lowest_bit = bitwise_and(batch, -batch);
-  return where(equal(batch, 0), 8, minimum(lowest_bit, 8));
+  const Value batch = size_along(x, 0);
+  return minimum(bitwise_and(batch, -batch), 8);
 }
 
 Value in_bytes(const Value& x) { return in_groups(x, 0, size_along(x, 0) / samples_a_byte(x)); }
@@ -101,7 +101,9 @@ Value NormBackward::to_x() const {
 
 Value NormBackward::to_scale(const Value& like) const {
   const Value term = masked_dy() * deviation();
-  return sum_to((is_per_row(like) ? sum_to(term, inverse_deviation) : term) * inverse_deviation, like);
+  if (!is_per_row(like)) return sum_to(term * inverse_deviation, like);
+  const Value sums = sum_to(term, inverse_deviation);
+  return sum_to(where(equal(sums, 0), 0, sums * inverse_deviation), like);  // An empty batch's statistics are NaN.
 }
 
 Value NormBackward::to_shift(const Value& like) const {
@@ -183,14 +185,14 @@ FusedBatchNormResult fused_batch_norm(const Value& x, const Value& scale, const 
             : batch_norm_training(x, scale, shift, options.epsilon);
     FusedBatchNormResult result{norm.output, norm.mean, norm.variance, old_mean, old_variance};
     if (old_mean && !options.use_running_statistics) {
+      const Value count = cast(ops::count_along(x, ~2U), norm.variance.dtype());
       const auto updated = [&](const Value& old, const Value& now) {
         require(std::ranges::equal(old.shape(), now.shape(), may_equal), "a running statistic is {}, expected {}",
                 old.shape(), now.shape());
         ops::require_float(old.dtype(), "a running statistic");
-        return cast(cast(old, now.dtype()) * (1 - options.momentum) + stop_gradient(now) * options.momentum,
-                    old.dtype());
+        const Value mixed = cast(old, now.dtype()) * (1 - options.momentum) + stop_gradient(now) * options.momentum;
+        return where(equal(count, 0), old, cast(mixed, old.dtype()));
       };
-      const Value count = cast(ops::count_along(x, ~2U), norm.variance.dtype());
       result.running_mean = updated(old_mean, norm.mean);
       result.running_variance = updated(old_variance, norm.variance * (count / (count - 1)));
     }

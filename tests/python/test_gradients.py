@@ -1,11 +1,13 @@
 """Each operator's gradient, and the gradient of that, against PyTorch's autograd."""
 
 import math
+import random
+from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from gradients import check, on_each_device, randoms
+from torch.nn import functional
 
 import kiln
 
@@ -15,17 +17,53 @@ SPECIAL = [0.0, 1.0, -1.0, 3.0, -3.0, 0.5, 75.0, -75.0, math.inf, -math.inf, mat
 UNARY = {
     **{
         name: getattr(torch, name)
-        for name in "neg abs sign square reciprocal floor ceil round trunc sqrt rsqrt exp expm1 log log1p erf sin cos "
-        "tan asin acos atan sinh cosh tanh asinh acosh atanh relu sigmoid".split()
+        for name in [
+            "neg",
+            "abs",
+            "sign",
+            "square",
+            "reciprocal",
+            "floor",
+            "ceil",
+            "round",
+            "trunc",
+            "sqrt",
+            "rsqrt",
+            "exp",
+            "expm1",
+            "log",
+            "log1p",
+            "erf",
+            "sin",
+            "cos",
+            "tan",
+            "asin",
+            "acos",
+            "atan",
+            "sinh",
+            "cosh",
+            "tanh",
+            "asinh",
+            "acosh",
+            "atanh",
+            "relu",
+            "sigmoid",
+        ]
     },
-    **{name: getattr(F, name) for name in "leaky_relu elu celu selu silu gelu softplus softsign mish".split()},
-    "log_sigmoid": F.logsigmoid,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "hard_sigmoid": F.hardsigmoid,
-    "hard_swish": F.hardswish,
+    **{
+        name: getattr(functional, name)
+        for name in ["leaky_relu", "elu", "celu", "selu", "silu", "gelu", "softplus", "softsign", "mish"]
+    },
+    "log_sigmoid": functional.logsigmoid,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "hard_sigmoid": functional.hardsigmoid,
+    "hard_swish": functional.hardswish,
 }
 BINARY = {
-    **{name: getattr(torch, name) for name in "add sub mul div fmod remainder pow minimum maximum".split()},
+    **{
+        name: getattr(torch, name)
+        for name in ["add", "sub", "mul", "div", "fmod", "remainder", "pow", "minimum", "maximum"]
+    },
     "leaky_relu": lambda x, slope: torch.where(x > 0, x, x * slope),
     "elu": lambda x, alpha: torch.where(x > 0, x, alpha * x.expm1()),
     "celu": lambda x, alpha: torch.where(x > 0, x, alpha * (x / alpha).expm1()),
@@ -70,11 +108,10 @@ def test_clip_and_where(where):
 
 IMAGE = [2, 6, 7, 9]
 WIDE = [2, 19, 6, 5]
-BILINEAR = {"mode": "bilinear"}
 
 
-def reflected(mode):
-    return lambda x: F.pad(x, [3, 2, 1, 4], mode)
+def padded(mode):
+    return lambda x: functional.pad(x, [3, 2, 1, 4], mode)
 
 
 def rotated(x, cos, sin):
@@ -86,7 +123,6 @@ def both(function):
     return function, function
 
 
-# fmt: off
 CASES = {
     "reshape": (*both(lambda x: x.reshape(4, -1)[None]), [IMAGE]),
     "transpose": (lambda x: x.transpose(2, 0, 3, 1), lambda x: x.permute(2, 0, 3, 1), [IMAGE]),
@@ -98,10 +134,14 @@ CASES = {
     "overlapping slices": (*both(lambda x: x[:, :3] * x[:, 3:] * x[:, :3] + x[:, 1:4]), [IMAGE]),
     "one index": (*both(lambda x: x[:, -2]), [IMAGE]),
     "concat": (lambda *x: kiln.concat([*x, x[0]], -1), lambda *x: torch.cat([*x, x[0]], -1), [[3, 2], [3, 0], [3, 5]]),
-    "pad": (lambda x, fill: kiln.pad(x, [1, -2], [0, 3], fill=fill), lambda x, fill: F.pad(x - fill, [-2, 3, 1, 0]) + fill, [[4, 5], []]),
-    "pad reflect": (lambda x: kiln.pad(x, [0, 0, 1, 3], [0, 0, 4, 2], "reflect"), reflected("reflect"), [IMAGE]),
-    "pad edge": (lambda x: kiln.pad(x, [0, 0, 1, 3], [0, 0, 4, 2], "edge"), reflected("replicate"), [WIDE]),
-    "pad wrap": (lambda x: kiln.pad(x, [0, 0, 1, 3], [0, 0, 4, 2], "wrap"), reflected("circular"), [IMAGE]),
+    "pad": (
+        lambda x, fill: kiln.pad(x, [1, -2], [0, 3], fill=fill),
+        lambda x, fill: functional.pad(x - fill, [-2, 3, 1, 0]) + fill,
+        [[4, 5], []],
+    ),
+    "pad reflect": (lambda x: kiln.pad(x, [0, 0, 1, 3], [0, 0, 4, 2], "reflect"), padded("reflect"), [IMAGE]),
+    "pad edge": (lambda x: kiln.pad(x, [0, 0, 1, 3], [0, 0, 4, 2], "edge"), padded("replicate"), [WIDE]),
+    "pad wrap": (lambda x: kiln.pad(x, [0, 0, 1, 3], [0, 0, 4, 2], "wrap"), padded("circular"), [IMAGE]),
     "sum": (*both(lambda x: x.sum((0, 2))), [IMAGE]),
     "sum of all": (*both(lambda x: x.sum()), [IMAGE]),
     "sum of nothing": (*both(lambda x, y: (x * y).sum(0)), [[0, 3], [3]]),
@@ -116,26 +156,69 @@ CASES = {
     "matrix and vectors": (*both(lambda u, m, v: u @ m @ v), [[5], [3, 5, 4], [4]]),
     "softmax": (kiln.softmax, lambda x: x.softmax(-1), [[5, 37]]),
     "log_softmax": (lambda x: kiln.log_softmax(x, 1), lambda x: x.log_softmax(1), [IMAGE]),
-    "layer_norm": (kiln.layer_norm, lambda x, w, b: F.layer_norm(x, [37], w, b), [[3, 11, 37], [37], [37]]),
-    "plain layer_norm": (lambda x: kiln.layer_norm(x, first_axis=2), lambda x: F.layer_norm(x, [7, 9]), [IMAGE]),
-    "rms_norm": (kiln.rms_norm, lambda x, w: F.rms_norm(x, [37], w, 1e-5), [[11, 37], [37]]),
-    "group_norm": (lambda x, w, b: kiln.group_norm(x, 3, w, b), lambda x, w, b: F.group_norm(x, 3, w, b), [IMAGE, [6], [6]]),
-    "instance_norm": (kiln.instance_norm, lambda x, w, b: F.instance_norm(x, weight=w, bias=b), [IMAGE, [6], [6]]),
-    "batch_norm": (lambda x, m, v, w: kiln.batch_norm(x, m, v * v + 1, w, epsilon=0), lambda x, m, v, w: (x - m) * (v * v + 1).rsqrt() * w, [[5, 6], [6], [6], [6]]),
-    "batch_norm_training": (lambda x, w, b: kiln.batch_norm_training(x, w, b)[0], lambda x, w, b: F.batch_norm(x, None, None, w, b, True), [WIDE, [19], [19]]),
-    "lrn": (lambda x: kiln.lrn(x, 3, 0.5), lambda x: F.local_response_norm(x, 3, 0.5), [IMAGE]),
-    "max_pool": (lambda x: kiln.max_pool(x, 3, 2, 1), lambda x: F.max_pool2d(x, 3, 2, 1), [WIDE]),
-    "dilated max_pool": (lambda x: kiln.max_pool(x, [2, 3], [3, 1], 1, 2, True), lambda x: F.max_pool2d(x, [2, 3], [3, 1], 1, 2, True), [IMAGE]),
-    "3-D max_pool": (lambda x: kiln.max_pool(x, 2), lambda x: F.max_pool3d(x, 2), [[1, 3, 4, 5, 6]]),
-    "long max_pool": (lambda x: kiln.max_pool(x, 700, 1), lambda x: F.max_pool1d(x, 700, 1), [[1, 2, 1500]]),
-    "average_pool": (lambda x: kiln.average_pool(x, 3, 2, 1, 1, True), lambda x: F.avg_pool2d(x, 3, 2, 1, True, False), [WIDE]),
-    "wide average_pool": (lambda x: kiln.average_pool(x, 5, 1, 2, count_padding=True), lambda x: F.avg_pool2d(x, 5, 1, 2), [IMAGE]),
-    "nearest": (lambda x: kiln.resize(x, [2, 19, 12, 3], "nearest", "asymmetric", "floor"), lambda x: F.interpolate(x, [12, 3]), [WIDE]),
-    "linear resize": (lambda x: kiln.resize(x, [2, 6, 30, 4], "linear"), lambda x: F.interpolate(x, [30, 4], **BILINEAR), [IMAGE]),
-    "aligned resize": (lambda x: kiln.resize(x, [2, 19, 11, 10], "linear", "align_corners"), lambda x: F.interpolate(x, [11, 10], align_corners=True, **BILINEAR), [WIDE]),
+    "layer_norm": (kiln.layer_norm, lambda x, w, b: functional.layer_norm(x, [37], w, b), [[3, 11, 37], [37], [37]]),
+    "plain layer_norm": (
+        lambda x: kiln.layer_norm(x, first_axis=2),
+        lambda x: functional.layer_norm(x, [7, 9]),
+        [IMAGE],
+    ),
+    "rms_norm": (kiln.rms_norm, lambda x, w: functional.rms_norm(x, [37], w, 1e-5), [[11, 37], [37]]),
+    "group_norm": (
+        lambda x, w, b: kiln.group_norm(x, 3, w, b),
+        lambda x, w, b: functional.group_norm(x, 3, w, b),
+        [IMAGE, [6], [6]],
+    ),
+    "instance_norm": (
+        kiln.instance_norm,
+        lambda x, w, b: functional.instance_norm(x, weight=w, bias=b),
+        [IMAGE, [6], [6]],
+    ),
+    "batch_norm": (
+        lambda x, m, v, w: kiln.batch_norm(x, m, v * v + 1, w, epsilon=0),
+        lambda x, m, v, w: (x - m) * (v * v + 1).rsqrt() * w,
+        [[5, 6], [6], [6], [6]],
+    ),
+    "batch_norm_training": (
+        lambda x, w, b: kiln.batch_norm_training(x, w, b)[0],
+        lambda x, w, b: functional.batch_norm(x, None, None, w, b, True),
+        [WIDE, [19], [19]],
+    ),
+    "lrn": (lambda x: kiln.lrn(x, 3, 0.5), lambda x: functional.local_response_norm(x, 3, 0.5), [IMAGE]),
+    "max_pool": (lambda x: kiln.max_pool(x, 3, 2, 1), lambda x: functional.max_pool2d(x, 3, 2, 1), [WIDE]),
+    "dilated max_pool": (
+        lambda x: kiln.max_pool(x, [2, 3], [3, 1], 1, 2, True),
+        lambda x: functional.max_pool2d(x, [2, 3], [3, 1], 1, 2, True),
+        [IMAGE],
+    ),
+    "3-D max_pool": (lambda x: kiln.max_pool(x, 2), lambda x: functional.max_pool3d(x, 2), [[1, 3, 4, 5, 6]]),
+    "long max_pool": (lambda x: kiln.max_pool(x, 700, 1), lambda x: functional.max_pool1d(x, 700, 1), [[1, 2, 1500]]),
+    "average_pool": (
+        lambda x: kiln.average_pool(x, 3, 2, 1, 1, True),
+        lambda x: functional.avg_pool2d(x, 3, 2, 1, True, False),
+        [WIDE],
+    ),
+    "wide average_pool": (
+        lambda x: kiln.average_pool(x, 5, 1, 2, count_padding=True),
+        lambda x: functional.avg_pool2d(x, 5, 1, 2),
+        [IMAGE],
+    ),
+    "nearest": (
+        lambda x: kiln.resize(x, [2, 19, 12, 3], "nearest", "asymmetric", "floor"),
+        lambda x: functional.interpolate(x, [12, 3]),
+        [WIDE],
+    ),
+    "linear resize": (
+        lambda x: kiln.resize(x, [2, 6, 30, 4], "linear"),
+        lambda x: functional.interpolate(x, [30, 4], mode="bilinear"),
+        [IMAGE],
+    ),
+    "aligned resize": (
+        lambda x: kiln.resize(x, [2, 19, 11, 10], "linear", "align_corners"),
+        lambda x: functional.interpolate(x, [11, 10], align_corners=True, mode="bilinear"),
+        [WIDE],
+    ),
     "rotary_embedding": (kiln.rotary_embedding, rotated, [[2, 5, 8], [5, 3], [5, 3]]),
 }
-# fmt: on
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -155,7 +238,7 @@ def test_ties_and_zeros(where):
     x = torch.tensor([[0.0, 2, 2, -1], [0, 3, 0, 1], [1, 2, 3, 4]])
     check(lambda x: x.prod(1) + x.max(1), lambda x: x.prod(1) + x.amax(1), [x], where)
     image = torch.tensor([[[1, 1, math.nan, 0, math.nan, -math.inf, -math.inf, -math.inf, 2, 2]]])
-    check(lambda x: kiln.max_pool(x, 3, 1, 1), lambda x: F.max_pool1d(x, 3, 1, 1), [image], where)
+    check(lambda x: kiln.max_pool(x, 3, 1, 1), lambda x: functional.max_pool1d(x, 3, 1, 1), [image], where)
 
 
 def test_gathers(where):
@@ -185,3 +268,34 @@ def test_scatters(where, mode, name):
 def test_replacing_scatter(where):
     arrays = [*randoms([5, 7], [3, 7]), torch.tensor([4, 0, 2])]
     check(lambda x, new, i: kiln.scatter(x, i, new), lambda x, new, i: x.index_copy(0, i, new), arrays, where)
+
+
+def random_network(seed, library, x, weights):
+    """A few layers whose results are used again and again, so that terms meet in every order."""
+    is_ours = library is kiln
+    layers = [
+        lambda a, b: a * b,
+        lambda a, b: a + library.tanh(b),
+        lambda a, b: a * weights[0] + weights[1],
+        lambda a, b: a @ weights.T @ weights / 20 + b,
+        lambda a, b: a - b.mean(0),
+        lambda a, b: a * b.mean(2, keepdims=True),
+        lambda a, b: a + library.sin(b.mean((0, 1))),
+        lambda a, b: library.concat([a[..., 7:], b[..., :7]], 2),
+        lambda a, b: library.softmax(a, 2) + b,
+        lambda a, b: library.softmax(a, 1) + b,
+        lambda a, b: (
+            kiln.layer_norm(a, weights[0], weights[1]) if is_ours else functional.layer_norm(a, [260], *weights[:2])
+        ),
+        lambda a, b: kiln.batch_norm_training(a)[0] if is_ours else functional.batch_norm(a, None, None, training=True),
+    ]
+    choices, values = random.Random(seed), [x]
+    for _ in range(7):
+        values.append(choices.choice(layers)(values[-1], choices.choice(values)))
+    return values[-1]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_networks(where, seed):
+    arrays = randoms([3, 5, 260], [4, 260], dtype=torch.float64)
+    check(partial(random_network, seed, kiln), partial(random_network, seed, torch), arrays, where)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from gradients import assert_near, on_each_device, randoms, second_axis_last
 from numpy.testing import assert_allclose, assert_array_equal
+from torch.nn import functional
 
 import kiln
 
@@ -66,6 +66,20 @@ def test_batch_norm_has_no_steps_for_its_small_results(layout, steps):
     forward = kiln.jit(lambda x, each: kiln.fused_batch_norm(x, each, each, each, each, relu=True)[:5])
     assert len(forward.explain(x, each)) == steps
     assert len(kiln.batch_norm_backward.explain(x, x, each, each, each)) == steps
+
+
+def test_an_empty_batch_changes_nothing(normal):
+    @kiln.jit
+    def step(x, each):
+        y, mean, variance, *running, mask = kiln.fused_batch_norm(x, each, each, each, each, relu=True)
+        y = kiln.layer_norm(kiln.group_norm(kiln.max_pool(y, 2), 2, each, each), each[:3])
+        _, *saved = kiln.batch_norm_backward(x, x, mean, kiln.rsqrt(variance), each, mask=mask)
+        return running, [kiln.grad(y, each), *saved]
+
+    each = normal(4)
+    running, gradients = step(normal(0, 4, 6), each)
+    assert_array_equal(running, [each, each])
+    assert_array_equal(gradients, np.zeros((3, 4)))
 
 
 def test_bits_do_not_depend_on_the_threads(normal):
@@ -204,10 +218,10 @@ def assert_all_near(actual, expected):
 def test_layer_and_rms_norm_backward(where, shape, dtype):
     x, dy, scale, shift = randoms(shape, shape, shape[-1:], shape[-1:], dtype=dtype)
     inverse = (x.float().var(-1, correction=0) + 1e-5).rsqrt()
-    expected = autograd(lambda x, *rest: F.layer_norm(x, shape[-1:], *rest), [x, scale, shift], dy)
+    expected = autograd(lambda x, *rest: functional.layer_norm(x, shape[-1:], *rest), [x, scale, shift], dy)
     backward = kiln.jit(kiln.layer_norm_backward, device=where)
     assert_all_near(backward(dy, x, x.float().mean(-1, keepdim=True), inverse, scale), expected)
-    expected = autograd(lambda x, scale: F.rms_norm(x, shape[-1:], scale, 0), [x, scale], dy)
+    expected = autograd(lambda x, scale: functional.rms_norm(x, shape[-1:], scale, 0), [x, scale], dy)
     backward = kiln.jit(kiln.rms_norm_backward, device=where)
     assert_all_near(backward(dy, x, x.float().square().mean(-1).rsqrt(), scale), expected)
 
@@ -218,12 +232,12 @@ def test_group_norm_and_max_pool_backward(where, layout):
     x, dy, scale, shift = map(layout, randoms([3, 20, 9, 7], [3, 20, 9, 7], [20], [20]))
     _, mean, variance = kiln.group_norm_training(x, 4)
     actual = kiln.jit(kiln.group_norm_backward, device=where)(dy, x, 4, mean, (variance + 1e-5).rsqrt(), scale)
-    assert_all_near(actual, autograd(lambda x, *rest: F.group_norm(x, 4, *rest), [x, scale, shift], dy))
+    assert_all_near(actual, autograd(lambda x, *rest: functional.group_norm(x, 4, *rest), [x, scale, shift], dy))
 
     indices = kiln.jit(kiln.max_pool_indices, device=where)(x, 3, 1, 1)
-    assert torch.equal(indices, F.max_pool2d(x, 3, 1, 1, return_indices=True)[1])
+    assert torch.equal(indices, functional.max_pool2d(x, 3, 1, 1, return_indices=True)[1])
     actual = kiln.jit(kiln.max_pool_backward, device=where)(dy, x, indices, 3, 1, 1)
-    assert_all_near([actual], autograd(lambda x: F.max_pool2d(x, 3, 1, 1), [x], dy))
+    assert_all_near([actual], autograd(lambda x: functional.max_pool2d(x, 3, 1, 1), [x], dy))
 
 
 @on_each_device
@@ -236,7 +250,7 @@ def test_fused_batch_norm(where, shape, layout, frozen):
     outputs = []
 
     def reference(x, scale, shift, residual):
-        outputs.append(torch.relu(F.batch_norm(x, *running, scale, shift, not frozen, 0.3) + residual))
+        outputs.append(torch.relu(functional.batch_norm(x, *running, scale, shift, not frozen, 0.3) + residual))
         return outputs[0]
 
     expected = autograd(reference, [x, scale, shift, residual], dy)
