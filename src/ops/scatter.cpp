@@ -1,6 +1,7 @@
 // Operators that write at computed places. Each is the reverse of a gather, which checks its shapes.
 #include "ops/gradient.hpp"
 #include "ops/indexing.hpp"
+#include "ops/rows.hpp"
 
 namespace kiln {
 namespace ops {
@@ -8,6 +9,41 @@ namespace {
 
 using expr::Expr;
 using expr::Reducer;
+
+Field add_scatter(Schedule& schedule, const Source& x, const Source& indices, const Source& updates,
+                  const Scatter& nest) {
+  if (element_count(updates.shape) == 0) return Field::load(x, x.shape);
+  const Access target = schedule.temporary(x.dtype, x.shape, memory_order(x.shape, x.strides));
+  schedule.add({.nest = nest, .extents = x.shape, .sources = {x, indices, updates}, .outputs = {target}});
+  return Field::load(target, x.shape);
+}
+
+/// Many floats that add up in a few places would drift, and keep few threads busy. So chunks of them get sums of their
+/// own first.
+Field scattered(Schedule& schedule, const Source& x, Source indices, Source updates, const Scatter& nest) {
+  const int axis = nest.axis;
+  const int64_t chunk = std::max<int64_t>(4 * x.shape[axis], 64), chunks = updates.shape[axis] / chunk;
+  if (nest.reducer != Reducer::sum || !is_float(x.dtype) || chunks < 4 || x.shape.size() == max_rank)
+    return add_scatter(schedule, x, indices, updates, nest);
+  const auto take_chunks = [&](Source& rest) {
+    Source taken = rest;
+    taken.shape[axis] = chunk;
+    taken.shape.insert(0, chunks);
+    taken.strides.insert(0, chunk * rest.strides[axis]);
+    slice_access(rest, axis, chunks * chunk);
+    rest.shape[axis] -= chunks * chunk;
+    return taken;
+  };
+  Field zeros = Field::constant(x.dtype, joined({chunks}, x.shape), 0);
+  Field parts = add_scatter(schedule, schedule.source(zeros), take_chunks(indices), take_chunks(updates),
+                            {axis + 1, Reducer::sum});
+  Field rest = add_scatter(schedule, x, indices, updates, nest);
+  rest.broadcast(parts.shape);
+  Rows rows(schedule, parts, 1);
+  Field sums = rows.each_row(reduce(Reducer::sum, rows.x) + rows.builder.take(rest), x.dtype, x.shape);
+  schedule.store(sums);
+  return sums;
+}
 
 /// Inputs: x, the indices, the updates and, for its shape, what the gather gives.
 class ScatterOperator final : public Operator {
@@ -64,14 +100,10 @@ class ScatterOperator final : public Operator {
         return select(equal(a[1], builder.position(axis, a[1].type())), convert(merged, a[0].type()), a[0]);
       });
     } else {
-      const Source start = schedule.source(x, type);
-      const Access target = schedule.temporary(type, extents, memory_order(extents, start.strides));
-      schedule.add({.nest = Scatter{axis, reducer()},
-                    .extents = extents,
-                    .sources = {start, schedule.source(indices), schedule.source(updates, type)},
-                    .outputs = {target}});
+      const Field stored = scattered(schedule, schedule.source(x, type), schedule.source(indices),
+                                     schedule.source(updates, type), {axis, reducer()});
       FieldBuilder builder(extents);
-      result = builder.finish(type == dtype ? builder.load(target) : convert(builder.load(target), dtype), dtype);
+      result = builder.finish(type == dtype ? builder.take(stored) : convert(builder.take(stored), dtype), dtype);
     }
     return schedule.reshaped(result, shape);
   }

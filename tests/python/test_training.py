@@ -156,6 +156,16 @@ def test_scatters_on_a_gpu(device, mode, dtype):
     check_scatters(device, mode, dtype, 2000)
 
 
+@on_each_device
+def test_many_updates_to_few_places(where, normal):
+    add = kiln.jit(lambda *arrays, axis: kiln.scatter(*arrays, axis, "add"), device=where)
+    x, indices, updates = normal(5, 3, 7), np.random.default_rng(0).integers(3, size=1001), normal(5, 1001, 7)
+    expected = scattered(x.astype(float), (slice(None), indices), updates, "add")
+    assert_allclose(add(x, indices, updates, axis=1), expected, atol=2e-5)
+    tenths = add(np.zeros(2, np.float32), np.zeros(1 << 20, np.int32), np.float32([0.1]), axis=0)
+    assert_allclose(tenths, [0.1 * 2**20, 0], rtol=4e-6)  # One after the other, they would be off by 1%.
+
+
 def test_layer_norm_backward_on_a_gpu(device, normal):
     arrays = normal(37, 19), normal(37, 19), normal(37), normal(37), normal(19)
     there = kiln.jit(kiln.layer_norm_backward, device=device)(*arrays)

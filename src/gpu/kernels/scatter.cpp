@@ -4,6 +4,17 @@
 
 namespace kiln::gpu {
 
+namespace {
+
+Code merged(Writer& w, expr::Reducer reducer, DType type, const Code& old, const Code& update) {
+  expr::Formula formula;
+  const expr::Expr first = formula.load(0, type), second = formula.load(1, type);
+  const int result = combine(reducer, first, second).id;
+  return Printer(w, formula, {}, {}).value(result, {}, {{first.id, old}, {second.id, update}});
+}
+
+}  // namespace
+
 // Each thread owns a stretch of one line of the result. It goes through that line's updates in order and applies those
 // that land there, so there are no atomics and the bits never change.
 Launch write_scatter(const Driver& driver, const ops::Step& step) {
@@ -39,20 +50,33 @@ Launch write_scatter(const Driver& driver, const ops::Step& step) {
   for (int place = 0; place < order.size(); ++place)
     if (order[place] != axis && updated[order[place]] < across[place])
       w.line("if ({} >= {}) return;", index[place], w.size(updated[order[place]]));
+
+  // Loads go out in batches, and a place that is hit again and again stays in a register.
+  constexpr int batch = 8;
+  const Code count = w.size(updated[axis]), held = w.variable("Index", first);
+  const auto current = [&](const Code& place) { return load(w, output, in_output(place), 1).element(w, 0); };
+  const Code value = w.variable(type_name(output.dtype), current(first));
   {
-    const Writer::Scope each = w.block("for (Index i = 0; i < {}; ++i)", w.size(updated[axis]));
-    const Code place = w.index("{}", load(w, indices, in_indices("i"), 1).element(w, 0));
-    w.line("if ({0} < {1} || {0} >= {2}) continue;", place, first, end);
-    Code value = load(w, updates, in_updates("i"), 1).element(w, 0);
-    if (reducer) {
-      expr::Formula formula;
-      const expr::Expr old = formula.load(0, output.dtype), update = formula.load(1, output.dtype);
-      const int merged = combine(*reducer, old, update).id;
-      const Printer::Given given = {{old.id, load(w, output, in_output(place), 1).element(w, 0)}, {update.id, value}};
-      value = Printer(w, formula, {}, {}).value(merged, {}, given);
+    const Writer::Scope each = w.block("for (Index i = 0; i < {}; i += {})", count, batch);
+    Codes places, lands, news;
+    for (int i = 0; i < batch; ++i) {
+      const Code at = w.index("min(i + {}, (Index){} - 1)", i, count);
+      places.push_back(w.index("{}", load(w, indices, in_indices(at), 1).element(w, 0)));
+      lands.push_back(w.let("bool", "i + {0} < {1} && {2} >= {3} && {2} < {4}", i, count, places[i], first, end));
+      news.push_back(load(w, updates, in_updates(at), 1, lands[i]).element(w, 0));
     }
-    store(w, output, in_output(place), Codes{value});
+    for (int i = 0; i < batch; ++i) {
+      const Writer::Scope hit = w.when(lands[i]);
+      {
+        const Writer::Scope elsewhere = w.block("if ({} != {})", places[i], held);
+        store(w, output, in_output(held), Codes{value});
+        w.line("{} = {};", held, places[i]);
+        if (reducer) w.line("{} = {};", value, current(places[i]));
+      }
+      w.line("{} = {};", value, reducer ? merged(w, *reducer, output.dtype, value, news[i]) : news[i]);
+    }
   }
+  store(w, output, in_output(held), Codes{value});
   return w.finish(ceil_div(lines * ceil_div(size, length), w.threads));
 }
 
