@@ -81,9 +81,8 @@ Value gated_slope(const Value& x, const Value& u, const Operand& slope) {
   return gate + gate * (1 - gate) * slope * x;
 }
 
-Partials gelu_gradient(At p) {
-  const Value u = p.x * (std::numbers::sqrt2 / 2);
-  return {p.dy * (erf(u) * 0.5 + 0.5 + exp(-square(u)) * u * std::numbers::inv_sqrtpi)};
+Value normal_density(const Value& x) {
+  return exp(square(x) * -0.5) * (std::numbers::inv_sqrtpi / std::numbers::sqrt2);
 }
 
 Partials gelu_tanh_gradient(At p) {
@@ -179,7 +178,10 @@ const ElementwiseRule rules[] = {
      [](At p) { return Partials{p.dy * sigmoid(-p.x)}; }},
     {"silu", 1, floats, [](Arguments x) { return x[0] * sigmoid(x[0]); },
      [](At p) { return Partials{p.dy * gated_slope(p.x, p.x, 1)}; }},
-    {"gelu", 1, floats, [](Arguments x) { return x[0] * normal_cdf(x[0]); }, gelu_gradient},
+    {"normal_cdf", 1, floats, [](Arguments x) { return normal_cdf(x[0]); },
+     [](At p) { return Partials{p.dy * normal_density(p.x)}; }},
+    {"gelu", 1, floats, [](Arguments x) { return x[0] * normal_cdf(x[0]); },
+     [](At p) { return Partials{p.dy * (elementwise("normal_cdf", {p.x}) + p.x * normal_density(p.x))}; }},
     {"gelu_tanh", 1, floats, [](Arguments x) { return x[0] * normal_cdf_by_tanh(x[0]); }, gelu_tanh_gradient},
     {"softplus", 1, floats, [](Arguments x) { return softplus(x[0]); },
      [](At p) { return Partials{p.dy * sigmoid(p.x)}; }},

@@ -11,6 +11,7 @@ const std::vector<double> special_values = {0.0, -0.0, 1, -1, 2, -2, 0.5, -0.5, 
 Bound bound_of(const std::string& name) {
   Bound bound{.ulps = scalar_rules().at(name).ulps};
   if (name == "gelu" || name == "gelu_tanh" || name == "hard_swish") bound.of_input = 3e-7;
+  if (name == "normal_cdf") bound.absolute = 3e-7;
   return bound;
 }
 

@@ -63,6 +63,7 @@ const std::map<std::string, ScalarRule, std::less<>>& scalar_rules() {
       {"sigmoid", {1, floats, 4, KILN_SCALAR(logistic(x))}},
       {"log_sigmoid", {1, floats, 5, KILN_SCALAR(-soft_plus(-x))}},
       {"silu", {1, floats, 5, KILN_SCALAR(x * logistic(x))}},
+      {"normal_cdf", {1, floats, 1, KILN_SCALAR(std::erfc(-x / std::sqrt(2)) / 2)}},
       {"gelu", {1, floats, 1, KILN_SCALAR(x * (std::erfc(-x / std::sqrt(2)) / 2))}},
       {"gelu_tanh",
        {1, floats, 1, KILN_SCALAR(x / 2 * (1 + std::tanh(std::sqrt(2 / pi) * (x + 0.044715 * x * x * x))))}},

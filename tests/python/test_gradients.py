@@ -55,6 +55,7 @@ UNARY = {
         for name in ["leaky_relu", "elu", "celu", "selu", "silu", "gelu", "softplus", "softsign", "mish"]
     },
     "log_sigmoid": functional.logsigmoid,
+    "normal_cdf": torch.special.ndtr,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "hard_sigmoid": functional.hardsigmoid,
     "hard_swish": functional.hardswish,

@@ -37,6 +37,7 @@ sigmoid: _Unary
 silu: _Unary
 gelu: _Unary
 gelu_tanh: _Unary
+normal_cdf: _Unary
 softplus: _Unary
 softsign: _Unary
 mish: _Unary
