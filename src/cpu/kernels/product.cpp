@@ -117,6 +117,7 @@ Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t dept
                         : layout.as_dots        ? layout.arithmetic.lanes()
                                                 : Spec::unroll;
   depth_blocks_ = depth / block;
+  blocks_a_row_ = ceil_div(depth_blocks_, tiling.tile_rows - (tall_tiles_ < row_tiles_));
   strip_step_ = layout.b_bytes(layout.b_vector_stride * tiling.tile_vectors);
   constexpr int64_t most_lines = 16;
   const int64_t blocks = std::max<int64_t>(layout.tap_count * depth_blocks_ * row_tiles_ * column_tiles_, 1);
@@ -143,6 +144,9 @@ Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t dept
        .prefetched_lines = static_cast<int>(prefetched_lines_),
        .prefetches_streams = !options.streams_are_cached &&
                              depth * layout.tap_count * layout.arithmetic.step_products() > Spec::most_fixed_depth,
+       .spreads_streams = !options.streams_are_cached && row_tiles_ >= 4 && depth > Spec::most_fixed_depth &&
+                          layout.taps == ProductLayout::Taps::none && !tiling.on_matrices && !layout.as_dots &&
+                          !layout.arithmetic.chunk,
        .prefetches_nearby = streaming_ && row_tiles_ == 1 && tiling.tile_rows <= 8 && !layout.as_dots,
        .repeat_prefetches = repeat_prefetches,
        .on_matrices = tiling.on_matrices,
@@ -220,6 +224,7 @@ void Product::run_tiles(const Addresses& addresses, const Block& block, bool fet
       std::clamp<int64_t>(wide_tiles_ - block.column_tiles.first, 0, block.column_tiles.size());
   arguments[Spec::narrow_tiles] = block.column_tiles.size() - arguments[Spec::wide_tiles];
   arguments[Spec::depth_blocks] = depth_blocks_;
+  arguments[Spec::blocks_a_row] = blocks_a_row_;
   arguments[Spec::prefetch_address] = block.prefetch;
   arguments[Spec::prefetch_step] = fetches ? block.prefetch_step.value_or(prefetch_step_) : 0;
   if (streaming_) {

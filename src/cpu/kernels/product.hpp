@@ -97,7 +97,7 @@ class Product {
   size_t operands_ = 0;
   bool streaming_ = false;
   int64_t depth_blocks_ = 0, row_tiles_ = 0, tall_tiles_ = 0, column_tiles_ = 0, wide_tiles_ = 0, strip_step_ = 0;
-  int64_t prefetched_lines_ = 0;
+  int64_t blocks_a_row_ = 0, prefetched_lines_ = 0;
   int64_t prefetch_step_ = 0;  ///< If streaming, for one row of tiles; more rows share it.
 };
 

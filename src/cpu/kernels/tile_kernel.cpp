@@ -103,7 +103,14 @@ class Generator {
 
   void tile(const std::vector<Reg>& at) {
     const std::span<const Reg> streams = std::span(at).subspan(Spec::first_stream);
-    if (spec_.prefetches_streams) prefetch_streams(streams);
+    fetched_.clear();
+    if (spec_.spreads_streams)
+      for (size_t i = 0; i < streams.size(); ++i)
+        fetched_.push_back(is_fetched(i)
+                               ? b_.variable(b_.offset(streams[i], rows_ * layout_.epilogue.streams[i].row_bytes()))
+                               : Reg{});
+    else if (spec_.prefetches_streams)
+      prefetch_streams(streams, rows_, 1);
     if (matrices_) {
       matrices_->start(columns_);
       over_taps(at, [&](Reg a, Reg list, Reg b) { matrices_->sum_over_depth(a, list, b); });
@@ -150,16 +157,17 @@ class Generator {
     });
   }
 
-  /// The lines that the epilogue will touch arrive while the sums are made.
-  void prefetch_streams(std::span<const Reg> addresses) {
+  /// The lines that an epilogue will touch arrive while the sums are made.
+  void prefetch_streams(std::span<const Reg> addresses, int rows, int level) {
     for (size_t i = 0; i < addresses.size(); ++i) {
       const Stream& stream = layout_.epilogue.streams[i];
-      if (stream.row_stride == 0 || stream.lane_stride != 1) continue;
-      const int64_t bytes = columns_ * stream.lane_bytes();
-      for (int row = 0; row < rows_; ++row)
-        for (int64_t offset = 0; offset < bytes; offset += cache_line)
-          b_.prefetch({addresses[i], row * stream.row_bytes() + offset}, 1);
+      for (int row = 0; row < rows && is_fetched(i); ++row)
+        for (int64_t offset = 0; offset < columns_ * stream.lane_bytes(); offset += cache_line)
+          b_.prefetch({addresses[i], row * stream.row_bytes() + offset}, level);
     }
+  }
+  bool is_fetched(size_t stream) const {
+    return layout_.epilogue.streams[stream].row_stride != 0 && layout_.epilogue.streams[stream].lane_stride == 1;
   }
 
   void sum_over_depth(Reg a, const std::vector<Reg>& rows, Reg b) {
@@ -182,11 +190,25 @@ class Generator {
     int done = 0;
     if (has_depth_loop()) {
       a = b_.variable(a), b = b_.variable(b);
-      b_.loop(b_.argument(Spec::depth_blocks), [&] {
-        block(0);
-        b_.advance(a, Spec::unroll * layout_.a_bytes(layout_.a_depth_stride));
-        b_.advance(b, Spec::unroll * layout_.b_bytes(layout_.b_depth_stride));
-      });
+      const auto blocks = [&](Reg count) {
+        b_.loop(count, [&] {
+          block(0);
+          b_.advance(a, Spec::unroll * layout_.a_bytes(layout_.a_depth_stride));
+          b_.advance(b, Spec::unroll * layout_.b_bytes(layout_.b_depth_stride));
+        });
+      };
+      if (fetched_.empty()) {
+        blocks(b_.argument(Spec::depth_blocks));
+      } else {
+        const Reg left = b_.variable(b_.argument(Spec::depth_blocks));
+        b_.loop(b_.scalar(rows_), [&] {
+          prefetch_streams(fetched_, 1, 2);
+          for (size_t i = 0; i < fetched_.size(); ++i)
+            if (fetched_[i]) b_.advance(fetched_[i], layout_.epilogue.streams[i].row_bytes());
+          blocks(b_.scalar_op(Op::min, left, b_.argument(Spec::blocks_a_row)));
+          b_.update(left, Op::sub, left, b_.argument(Spec::blocks_a_row));
+        });
+      }
     } else {
       for (; done + Spec::unroll <= spec_.depth; done += Spec::unroll) block(done);
     }
@@ -247,7 +269,8 @@ class Generator {
   int rows_ = 0, columns_ = 0, vectors_ = 0;  ///< Of the tile at hand.
   std::vector<Reg> sums_, turned_;
   Reg prefetch_, next_b_;
-  Pointers later_;  ///< What is being fetched of later repeats.
+  Pointers fetched_;  ///< The streams' rows that are to be fetched next, if that is spread over the depth.
+  Pointers later_;    ///< What is being fetched of later repeats.
   std::optional<MatrixTile> matrices_;
 };
 
@@ -269,8 +292,9 @@ KernelPointer tile_kernel(const ProductLayout& layout, const Spec& spec) {
       << layout.b_depth_stride << layout.b_vector_stride << layout.b_tap_stride << layout.list_length << layout.b_padded
       << layout.epilogue << layout.arithmetic << spec.rows << spec.has_short << spec.wide_columns << spec.narrow_columns
       << (spec.depth > Spec::most_fixed_depth ? ~(spec.depth % Spec::unroll) : spec.depth) << spec.rows_first
-      << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams << spec.prefetches_nearby
-      << spec.on_matrices << spec.prefetch_pitch << layout.b_column_stride << layout.as_dots << layout.takes_turns;
+      << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams << spec.spreads_streams
+      << spec.prefetches_nearby << spec.on_matrices << spec.prefetch_pitch << layout.b_column_stride << layout.as_dots
+      << layout.takes_turns;
   for (int64_t bytes : spec.repeat_prefetches) key << bytes;
   return cached_kernel(text("tile_{}x{}", spec.rows, std::max(spec.wide_columns, spec.narrow_columns)), key,
                        [&](Builder& builder) { Generator(builder, layout, spec).run(); });

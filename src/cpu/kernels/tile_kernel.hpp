@@ -55,6 +55,9 @@ struct TileKernelSpec {
   bool prefetches_strip = false;  ///< Whether the next strip of B is fetched during this one.
   int prefetched_lines = 0;  ///< For each block of the depth: of each of its vectors, or else of some other memory.
   bool prefetches_streams = false;  ///< Whether a tile asks for its epilogue's lines before it starts.
+  /// Whether it asks for those of the tile below instead, a row at a time between stretches of its depth. All at once,
+  /// lines from memory would hold up its own loads.
+  bool spreads_streams = false;
   /// With little to do for each vector of B, a strip fetches just ahead of itself instead, so that no line is moved
   /// twice.
   bool prefetches_nearby = false;
@@ -72,6 +75,7 @@ struct TileKernelSpec {
     wide_tiles,
     narrow_tiles,
     depth_blocks,
+    blocks_a_row,  ///< Of the depth, where the streams are spread over it.
     prefetch_address,
     prefetch_step,
     first_address

@@ -15,6 +15,7 @@
 namespace kiln::cpu {
 namespace {
 
+
 int64_t even_block(int64_t total, int64_t most, int64_t multiple) {
   return std::min(total, round_up(ceil_div(total, ceil_div(total, std::max<int64_t>(most, 1))), multiple));
 }
@@ -83,11 +84,14 @@ Blocking::Blocking(const ops::Step& step, bool direct_arithmetic)
   } else if (by_winograd) {
     output_block = even_block(outputs, 128, 4 * lanes), input_block = even_block(inputs, 128, lanes);
   } else {
-    output_block = even_block(outputs, taps > 1 ? 128 : 256, 4 * lanes);
-    input_block = even_block(inputs, std::min<int64_t>(cached / (taps * output_block), 256), lanes);
+    output_block = even_block(outputs, taps > 1 ? 128 : 512, 4 * lanes);
+    input_block = even_block(inputs, taps > 1 ? std::min<int64_t>(cached / (taps * output_block), 256) : 512, lanes);
   }
   const int64_t channels = output_block + (is_channelwise ? output_block : input_block);
   int64_t wanted = in_place[1] ? 1024 : std::clamp<int64_t>(cached * 2 / 3 / channels, 64, 512);
+ // One tap uses each copy so little that it pays to have large blocks, whose sums then wait in the last cache.
+ if (taps == 1 && !is_channelwise) wanted = std::max<int64_t>(wanted, 320);
+  
   box = boxes = pixels;
   for (int axis = pixels.size() - 1; axis >= 0; --axis) {
     box[axis] = !by_winograd ? even_block(pixels[axis], wanted, 1) : axis > 0 ? WinogradSums::tile : 1;
@@ -342,7 +346,7 @@ class WeightSums final : public TaskRoutine {
              .arithmetic = tiling.arithmetic},
             tiling,
             width,
-            {.streams_are_cached = true, .prefetched_lines = ImageStage::fetched_lines}};
+            {.streams_are_cached = sums_bytes_ <= machine().l2_bytes / 3, .prefetched_lines = ImageStage::fetched_lines}};
   }
 
   /// Applies the epilogue to a block of sums.
@@ -387,12 +391,14 @@ class WeightSums final : public TaskRoutine {
 
 void use_weight_sums_if_quicker(ops::Step& step) {
   const int last = step.extents.size() - 1;
-  if (!step.as<ops::Matmul>() || step.sources.size() > 2) return;
+  if (!step.as<ops::Matmul>() || step.sources.size() > 2 ) return;
   const ops::Source a = step.sources[0], b = step.sources[1];
   const int64_t rows = step.extents[last - 1], columns = step.extents[last], depth = a.shape[last];
   if (b.packed || a.dtype != f32 || b.dtype != f32 || rows * columns != element_count(step.extents) ||
       a.strides[last - 1] != 1 || b.strides[last] != 1 || std::min(rows, columns) < machine().lanes() || depth < 128)
     return;
+  // Where each element is used this often, whole copies of the operands are as good as free.
+  if (rows * columns >= 256 * (rows + columns)) return;
   step.nest = ops::ConvolutionWeights{{{1}, {1}, {1}, {0}}};
   step.extents = {columns, rows, 1};
   step.sources = {{{b.buffer, f32, b.offset, {0, 1, b.strides[last - 1]}}, {1, columns, depth}},
