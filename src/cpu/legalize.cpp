@@ -166,6 +166,7 @@ void Legalizer::use_winograd_if_quicker(ops::Schedule& schedule, Step& step) con
   const int tile = choose_winograd_tile(step, constant);
   if (tile == 0) return;
   const Dims shape = winograd_weights_shape(step, tile);
+  if (!constant && transforms_weights_in_tasks(step, tile)) return step.sources.push_back({packed, shape});
   if (!constant) {
     step.sources.push_back({schedule.temporary(f32, shape, identity_order(shape.size())), shape, true});
     return transform_weights(schedule, packed, tile, step.sources.back());

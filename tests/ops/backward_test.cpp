@@ -54,10 +54,23 @@ TEST(ConvGradient, LargeWeightSums) {
     check_weights_gradient(random, f32, {3, 19, 45, 38}, {35, 19, 3, 3}, same, 1);
     check_weights_gradient(random, f32, {2, 150, 9, 7}, {163, 150, 3, 3}, same, 1);
     check_weights_gradient(random, f32, {5, 300, 7, 7}, {290, 300, 1, 1}, {}, 1);
+    check_weights_gradient(random, f32, {2, 530, 5, 9}, {520, 530, 1, 1}, {.strides = {2, 2}}, 1);
     check_weights_gradient(random, f32, {2, 70, 50, 47}, {70, 1, 3, 3}, same, 70);
     check_weights_gradient(random, f32, {2, 136, 20, 17}, {136, 4, 3, 3}, same, 34);
     check_weights_gradient(random, bf16, {2, 3, 99, 101}, {24, 3, 7, 7}, {{2, 2}, {}, {3, 3}, {3, 3}}, 1, sum_bound);
     check_weights_gradient(random, f32, {1, 9, 9000}, {9, 9, 2}, {.dilations = {2000}}, 1);
+  });
+}
+
+TEST(ConvGradient, LargeWeightsThatServeFewPixels) {
+  for_each_seed(2, [](Random& random) {
+    const Window same = {.pad_before = {1, 1}, .pad_after = {1, 1}};
+    const Array dy = random.sprinkle(random.array(f32, {2, 140, 11, 8}), {inf});
+    check(random,
+          {random.one_in(2) ? dy : random.array(f32, dy.shape), random.array(f32, {140, 131, 3, 3}),
+           Array(f32, {2, 131, 11, 8}, {0})},
+          [&](const auto& in) { return conv_data_gradient(in[0], in[1], in[2], same, 1); }, {.of_terms = 2e-5},
+          {{Role::fixed, Role::fixed}});
   });
 }
 

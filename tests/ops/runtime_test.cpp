@@ -50,6 +50,14 @@ struct Workload {
           gelu(matmul(rows, constant({192, 100}))), matmul(reshape(image, {-1, 38400}), constant({38400, 5})),
           attention(rows, rows, rows), transpose(exp(rows)), cumsum(rows, 1)})
       graph.output(output);
+    const Value heads = reshape(image, {-1, 2, 600, 64}), spaced = slice(features, {2, 3}, {0, 0}, {40, 40}, {2, 2});
+    const Window same = {.padding = Window::Padding::same_upper},
+                 halving = {.strides = {2, 2}, .padding = same.padding};
+    for (const Value& gradient : {conv_weights_gradient(features, image, {3, 3}, same),
+                                  conv_weights_gradient(features, image, {5, 5}, same, 48),
+                                  conv_weights_gradient(spaced, image, {3, 3}, halving),
+                                  grad({attention(heads, heads, heads, {.keys_before = 300})}, {heads})[0]})
+      graph.output(gradient);
     const auto rounded = [](const Value& x, DType type, int axis) {
       const Quantization fit = fit_quantization(x, type, {axis}, 32);
       return dequantize(quantize(x, type, fit), fit);

@@ -15,7 +15,6 @@
 namespace kiln::cpu {
 namespace {
 
-
 int64_t even_block(int64_t total, int64_t most, int64_t multiple) {
   return std::min(total, round_up(ceil_div(total, ceil_div(total, std::max<int64_t>(most, 1))), multiple));
 }
@@ -89,9 +88,9 @@ Blocking::Blocking(const ops::Step& step, bool direct_arithmetic)
   }
   const int64_t channels = output_block + (is_channelwise ? output_block : input_block);
   int64_t wanted = in_place[1] ? 1024 : std::clamp<int64_t>(cached * 2 / 3 / channels, 64, 512);
- // One tap uses each copy so little that it pays to have large blocks, whose sums then wait in the last cache.
- if (taps == 1 && !is_channelwise) wanted = std::max<int64_t>(wanted, 320);
-  
+  // One tap uses each copy so little that it pays to have large blocks, whose sums then wait in the last cache.
+  if (taps == 1 && !is_channelwise) wanted = std::max<int64_t>(wanted, 320);
+
   box = boxes = pixels;
   for (int axis = pixels.size() - 1; axis >= 0; --axis) {
     box[axis] = !by_winograd ? even_block(pixels[axis], wanted, 1) : axis > 0 ? WinogradSums::tile : 1;
@@ -335,18 +334,19 @@ class WeightSums final : public TaskRoutine {
   /// The rows are x's channels, the columns dy's, and the lines of the box are what a tile calls taps.
   Product make_product(const Dims& extents, const Tiling& tiling) const {
     const int64_t width = width_of(extents), lines = element_count(extents) / width;
-    return {{.taps = lines > 1 ? ProductLayout::Taps::offsets : ProductLayout::Taps::none,
-             .tap_count = lines,
-             .a_row_stride = 1,
-             .a_depth_stride = x_.strides.back() * (cut_.by_taps ? 1 : cut_.geometry.strides.back()),
-             .b_depth_stride = dy_.strides.back(),
-             .b_vector_stride = tiling.arithmetic.lanes(),
-             .b_tap_stride = width * dy_.strides.back(),
-             .epilogue = Epilogue::adding({cut_.type, sums_strides_[1], 1}),
-             .arithmetic = tiling.arithmetic},
-            tiling,
-            width,
-            {.streams_are_cached = sums_bytes_ <= machine().l2_bytes / 3, .prefetched_lines = ImageStage::fetched_lines}};
+    return {
+        {.taps = lines > 1 ? ProductLayout::Taps::offsets : ProductLayout::Taps::none,
+         .tap_count = lines,
+         .a_row_stride = 1,
+         .a_depth_stride = x_.strides.back() * (cut_.by_taps ? 1 : cut_.geometry.strides.back()),
+         .b_depth_stride = dy_.strides.back(),
+         .b_vector_stride = tiling.arithmetic.lanes(),
+         .b_tap_stride = width * dy_.strides.back(),
+         .epilogue = Epilogue::adding({cut_.type, sums_strides_[1], 1}),
+         .arithmetic = tiling.arithmetic},
+        tiling,
+        width,
+        {.streams_are_cached = sums_bytes_ <= machine().l2_bytes / 3, .prefetched_lines = ImageStage::fetched_lines}};
   }
 
   /// Applies the epilogue to a block of sums.
@@ -391,7 +391,7 @@ class WeightSums final : public TaskRoutine {
 
 void use_weight_sums_if_quicker(ops::Step& step) {
   const int last = step.extents.size() - 1;
-  if (!step.as<ops::Matmul>() || step.sources.size() > 2 ) return;
+  if (!step.as<ops::Matmul>() || step.sources.size() > 2) return;
   const ops::Source a = step.sources[0], b = step.sources[1];
   const int64_t rows = step.extents[last - 1], columns = step.extents[last], depth = a.shape[last];
   if (b.packed || a.dtype != f32 || b.dtype != f32 || rows * columns != element_count(step.extents) ||

@@ -5,6 +5,7 @@
 
 #include "base/errors.hpp"
 #include "cpu/kernels/contraction_problem.hpp"
+#include "cpu/kernels/loops.hpp"
 #include "cpu/kernels/product.hpp"
 #include "cpu/kernels/winograd_formulas.hpp"
 
@@ -95,6 +96,18 @@ KernelPointer output_kernel(const OutputKernelSpec& spec, const Epilogue& epilog
   });
 }
 
+/// Transforms panels of packed weights, each of `run` elements for a tap, into points that lie `pitch` apart.
+ops::Step weights_step(int tile, int64_t panels, int64_t run, int64_t pitch, const ops::Access& from,
+                       const ops::Access& to) {
+  const int64_t points = int64_t{tile + 2} * (tile + 2);
+  ops::Step step{ops::Loops{}, {panels, run}, {}, winograd_weights_formula(tile)};
+  for (int64_t tap = 0; tap < 9; ++tap)
+    step.inputs.push_back({from.buffer, f32, from.offset + tap * run, {9 * run, 1}});
+  for (int64_t point = 0; point < points; ++point)
+    step.outputs.push_back({to.buffer, f32, to.offset + point * pitch, {points * pitch, 1}});
+  return step;
+}
+
 class Winograd final : public TaskRoutine {
  public:
   Winograd(const ops::Step& step, int threads)
@@ -105,6 +118,8 @@ class Winograd final : public TaskRoutine {
         points_(side_ * side_),
         channels_(x_.shape[1]),
         lanes_(machine().lanes()),
+        owns_weights_(!step.sources[2].packed),
+        weights_pitch_((channels_ + owns_weights_) * lanes_),
         grid_{step.extents[0], ceil_div(step.extents[2], tile_), ceil_div(step.extents[3], tile_)},
         tiling_(Tiling::choose(element_count(grid_), step.extents[1], false, threads)),
         stream_steps_(stream_steps(step)),
@@ -120,12 +135,18 @@ class Winograd final : public TaskRoutine {
     zeros_at_ = reserve_scratch(channels_ * float_bytes);
     direct_at_ = reserve_scratch(tile_ * tile_ * product_pitch_ * float_bytes);
 
+    if (owns_weights_) {
+      weights_at_ = reserve_scratch(tiling_.tile_vectors * points_ * weights_pitch_ * float_bytes);
+      weights_routine_.emplace(
+          weights_step(tile_, 1, channels_ * lanes_, weights_pitch_, in_memory(f32, {}), in_memory(f32, {})), 1);
+    }
+
     // The product covers whole vectors: the weights' last panel is filled up with zeros.
     Tiling whole_vectors = tiling_;
     whole_vectors.columns = round_up(tiling_.columns, lanes_);
     product_ = Product({.a_row_stride = input_pitch_,
                         .b_depth_stride = lanes_,
-                        .b_vector_stride = points_ * channels_ * lanes_,
+                        .b_vector_stride = points_ * weights_pitch_,
                         .b_padded = true,
                         .epilogue = Epilogue::plain({f32, product_pitch_, 1})},
                        whole_vectors, channels_, {Product::Order::streaming, true});
@@ -143,17 +164,20 @@ class Winograd final : public TaskRoutine {
     const Range column_tiles = part_of(tiling_.column_tiles(), column_parts_, task / row_parts_);
     transform_inputs(tiles, operands[0], scratch);
 
-    const int64_t point_step = channels_ * lanes_ * float_bytes,
-                  strip_step = points_ * point_step * tiling_.tile_vectors;
+    const int64_t point_step = weights_pitch_ * float_bytes, strip_step = points_ * point_step * tiling_.tile_vectors;
     for (int64_t strip = column_tiles.first; strip < column_tiles.end; strip += strips_) {
       const Range strips{strip, std::min(strip + strips_, column_tiles.end)};
       // Each point fetches the next one's weights, and the last those of the next strips.
       const Product::Addresses steps = {input_point_bytes_, point_step, 0, product_point_bytes_};
       Product::Addresses at = {scratch + inputs_at_, operands[2] + strip * strip_step, 0, scratch + products_at_};
+      if (owns_weights_) at[TileKernelSpec::b] = transform_strip(tiling_.columns_of(strips), operands[1], scratch);
       product_.run(at, {row_tiles, strips, at[TileKernelSpec::b] + point_step, points_ - 1, &steps});
       for (size_t i = 0; i <= TileKernelSpec::first_stream; ++i) at[i] += (points_ - 1) * steps[i];
-      product_.run(at, {row_tiles, strips,
-                        operands[2] + (strips.end < column_tiles.end ? strips.end : column_tiles.first) * strip_step});
+      product_.run(
+          at, {row_tiles, strips,
+               owns_weights_
+                   ? at[TileKernelSpec::b]
+                   : operands[2] + (strips.end < column_tiles.end ? strips.end : column_tiles.first) * strip_step});
       transform_outputs(tiles, tiling_.columns_of(strips), operands, scratch);
     }
   }
@@ -169,11 +193,12 @@ class Winograd final : public TaskRoutine {
     const int64_t cached_tiles = machine().l2_bytes / 2 / (points_ * channels_ * float_bytes);
     const int64_t wanted = wanted_tasks(tiling_.cycles() * static_cast<double>(points_ * channels_), threads);
     row_parts_ = std::min(tiling_.row_tiles(), ceil_div(tiling_.rows, std::clamp<int64_t>(cached_tiles, 28, 48)));
+    if (owns_weights_) row_parts_ = 1;
     if (wanted > 1 && row_parts_ < threads)
       column_parts_ = std::min(tiling_.column_tiles(), ceil_div(threads, row_parts_));
-    if (wanted > 1)
+    if (wanted > 1 && (!owns_weights_ || column_parts_ < threads))
       row_parts_ = balanced_parts(row_parts_, {row_parts_, tiling_.row_tiles() + 1}, column_parts_, threads);
-    strips_ = std::min<int64_t>(2, tiling_.column_tiles());
+    strips_ = std::min<int64_t>(owns_weights_ ? 1 : 2, tiling_.column_tiles());
     tasks = row_parts_ * column_parts_;
     threaded = wanted > 1;
   }
@@ -196,6 +221,18 @@ class Winograd final : public TaskRoutine {
   void list_pixels(const Dims& index, Pointer data, Pointer zeros, Pointer* pixels) const {
     list_square(x_, {index[0], index[1] * tile_ - geometry_.pad_before[0], index[2] * tile_ - geometry_.pad_before[1]},
                 side_, data, zeros, pixels);
+  }
+
+  Pointer transform_strip(Range columns, Pointer packed, Pointer scratch) const {
+    Pointer at[9 + most_points];
+    for (int64_t column = columns.first; column < columns.end; column += lanes_) {
+      for (int tap = 0; tap < 9; ++tap) at[tap] = packed + (column * 9 + tap * lanes_) * channels_ * float_bytes;
+      for (int point = 0; point < points_; ++point)
+        at[9 + point] = scratch + weights_at_ +
+                        ((column - columns.first) / lanes_ * points_ + point) * weights_pitch_ * float_bytes;
+      weights_routine_->run_all(at, 0);
+    }
+    return scratch + weights_at_;
   }
 
   void transform_inputs(Range tiles, Pointer data, Pointer scratch) const {
@@ -258,13 +295,17 @@ class Winograd final : public TaskRoutine {
   const ops::Geometry geometry_;
   const int side_, tile_, points_;
   const int64_t channels_, lanes_;
-  const Dims grid_;  ///< Of tiles: images, rows and columns.
+  const bool owns_weights_;      ///< Whether each strip of weights is transformed into scratch when it is needed.
+  const int64_t weights_pitch_;  ///< Between the points of a panel.
+  const Dims grid_;              ///< Of tiles: images, rows and columns.
   const Tiling tiling_;
   const std::vector<Dims> stream_steps_;
   const Epilogue epilogue_;
   int64_t row_parts_ = 1, column_parts_ = 1, strips_ = 1;
   int64_t input_pitch_ = 0, product_pitch_ = 0, input_point_bytes_ = 0, product_point_bytes_ = 0;
   int64_t inputs_at_ = 0, products_at_ = 0, zeros_at_ = 0, direct_at_ = 0;
+  int64_t weights_at_ = 0;
+  std::optional<LoopsRoutine> weights_routine_;
   Product product_;
   KernelPointer input_kernel_, output_kernels_[2][2];
 };
@@ -311,6 +352,12 @@ void list_square(const ops::Source& image, const std::array<int64_t, 3>& corner,
   }
 }
 
+bool transforms_weights_in_tasks(const ops::Step& step, int tile) {
+  const int64_t most_tiles = std::min<int64_t>(step.extents[1] / 2, 192);
+  return step.extents[0] * ceil_div(step.extents[2], tile) * ceil_div(step.extents[3], tile) <= most_tiles &&
+         element_count(winograd_weights_shape(step, tile)) * float_bytes > machine().l2_bytes;
+}
+
 int choose_winograd_tile(const ops::Step& step, bool constant_weights) {
   const auto& [geometry, groups] = *step.as<ops::Convolution>();
   const int64_t inputs = step.sources[0].shape[1], outputs = step.extents[1], lanes = machine().lanes();
@@ -324,12 +371,13 @@ int choose_winograd_tile(const ops::Step& step, bool constant_weights) {
     const int64_t side = tile + 2, points = tile ? side * side : 9, step_size = std::max(tile, 1);
     const int64_t tiles = step.extents[0] * ceil_div(step.extents[2], step_size) * ceil_div(step.extents[3], step_size);
     const auto weights = static_cast<double>(points * inputs * outputs);
+    const bool in_tasks = tile > 0 && !constant_weights && transforms_weights_in_tasks(step, tile);
     const double products =
         std::max(Tiling::choose(tiles, outputs).cycles() * static_cast<double>(points * (inputs + 4)),
-                 weights * float_bytes / 6);
+                 in_tasks ? 0 : weights * float_bytes / 6);
     if (tile == 0) return products;
     const auto vectors = static_cast<double>(tiles * points * (ceil_div(inputs, lanes) + ceil_div(outputs, lanes)));
-    return products + 4 * vectors + (constant_weights ? 0 : weights);
+    return products + 4 * vectors + (constant_weights ? 0 : in_tasks ? weights / 2 : weights);
   };
   constexpr std::array tiles = {0, 2, 4};
   return *std::ranges::min_element(tiles, {}, cycles);
@@ -340,13 +388,8 @@ Dims winograd_weights_shape(const ops::Step& step, int tile) {
 }
 
 void transform_weights(ops::Schedule& schedule, const ops::Source& packed, int tile, const ops::Access& place) {
-  const int64_t lanes = machine().lanes(), run = packed.shape[1] * lanes, points = (tile + 2) * (tile + 2);
-  ops::Step step{ops::Loops{}, {ceil_div(packed.shape[0], lanes), run}, {}, winograd_weights_formula(tile)};
-  for (int64_t tap = 0; tap < 9; ++tap)
-    step.inputs.push_back({packed.buffer, f32, packed.offset + tap * run, {9 * run, 1}});
-  for (int64_t point = 0; point < points; ++point)
-    step.outputs.push_back({place.buffer, f32, place.offset + point * run, {points * run, 1}});
-  schedule.add(std::move(step));
+  const int64_t lanes = machine().lanes(), run = packed.shape[1] * lanes;
+  schedule.add(weights_step(tile, ceil_div(packed.shape[0], lanes), run, run, packed, place));
 }
 
 std::unique_ptr<TaskRoutine> make_winograd(const ops::Step& step, int threads) {

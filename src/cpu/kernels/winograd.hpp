@@ -10,6 +10,10 @@ namespace kiln::cpu {
 /// The side of the output tile that would be quickest, or 0 if direct arithmetic is.
 int choose_winograd_tile(const ops::Step& step, bool constant_weights);
 
+/// Whether weights that change with each run serve so few tiles that their transforms should never leave the caches.
+/// The third source is then the second in the transformed shape, and not marked as packed.
+bool transforms_weights_in_tasks(const ops::Step& step, int tile);
+
 /// The shape of the transformed weights: packed weights with a tap for each point of the tile.
 Dims winograd_weights_shape(const ops::Step& step, int tile);
 void transform_weights(ops::Schedule& schedule, const ops::Source& packed, int tile, const ops::Access& place);
