@@ -9,8 +9,8 @@ using ops::Field;
 using ops::Node;
 using ops::Role;
 
-Lowerer::Lowerer(std::shared_ptr<const ops::Network> network)
-    : network_(std::move(network)), facts_(network_->nodes.size()) {
+Lowerer::Lowerer(std::shared_ptr<const ops::Network> network, int first_fixed)
+    : network_(std::move(network)), facts_(network_->nodes.size()), first_fixed_(first_fixed) {
   const std::vector<Node>& nodes = network_->nodes;
   for (int port = 0; port < std::ssize(network_->outputs); ++port)
     facts_[network_->outputs[port].node].outputs.push_back(port);
@@ -84,8 +84,8 @@ ops::Schedule Lowerer::lower(Views inputs, const Place& place, std::vector<Dims>
     const View& view = inputs[port];
     State& state = states[network_->inputs[port].node];
     state.type = {view.dtype, view.shape};
-    const ops::Access access =
-        schedule.add_buffer({.kind = ops::Buffer::Kind::input, .port = port}, view.dtype, view.strides);
+    const ops::Access access = schedule.add_buffer(
+        {.kind = ops::Buffer::Kind::input, .port = port, .is_fixed = port >= first_fixed_}, view.dtype, view.strides);
     state.field = std::make_unique<Field>(Field::load(access, view.shape));
     if (needs_elements(port)) state.elements = &state.computed.emplace(Tensor::copy_of(view));
   }

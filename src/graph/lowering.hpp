@@ -10,7 +10,8 @@ namespace kiln::graph {
 /// Turns a network into steps, for particular inputs. What doesn't depend on their shapes is worked out once.
 class Lowerer {
  public:
-  explicit Lowerer(std::shared_ptr<const ops::Network> network);
+  /// In a loop's body, the inputs from `first_fixed` on are the same at every turn.
+  explicit Lowerer(std::shared_ptr<const ops::Network> network, int first_fixed = INT32_MAX);
 
   /// Whether sizes depend on this input's elements.
   bool needs_elements(int input) const { return facts_[network_->inputs[input].node].on_host; }
@@ -31,6 +32,7 @@ class Lowerer {
 
   std::shared_ptr<const ops::Network> network_;
   std::vector<Facts> facts_;
+  int first_fixed_;
 };
 
 }  // namespace kiln::graph

@@ -16,8 +16,8 @@ namespace {
 using ops::Access;
 using ops::Field;
 
-/// With fewer, packing weights for the loop would cost more than it saves.
-constexpr int64_t many_turns = 4;
+/// With fewer turns, or fewer rows in all of them, packing weights for the loop would cost more than it saves.
+constexpr int64_t many_turns = 4, many_rows = 32;
 
 /// One position on an access's first axis.
 Access entry_of(Access access, int64_t index) {
@@ -30,7 +30,7 @@ class PreparedScan final : public ops::ScanLoop {
  public:
   PreparedScan(const std::shared_ptr<const ops::Network>& body, const Form& form, std::set<int> wanted,
                const Target& target)
-      : ScanLoop(body, form), wanted_(std::move(wanted)), lowerer_(body), target_(target) {}
+      : ScanLoop(body, form), wanted_(std::move(wanted)), lowerer_(body, form.first_captured()), target_(target) {}
 
   std::vector<Field> lower_parts(const ops::Lowering& lowering) const override {
     ops::Schedule& schedule = lowering.schedule;
@@ -75,7 +75,7 @@ class PreparedScan final : public ops::ScanLoop {
     if (turns == 0) return parts;
 
     ops::Schedule inner = lower_body(lowering.arguments, inputs, outputs);
-    if (turns >= many_turns) pack_weights(schedule, inner, inputs);
+    if (turns >= many_turns) pack_weights(schedule, inner, inputs, turns);
     if (inputs.size() + outputs.size() > max_operands)
       unsupported("its body has more than {} inputs and results", max_operands);
     ops::Repeat repeat{std::make_shared<const ops::Schedule>(std::move(inner)), body.get()};
@@ -107,8 +107,6 @@ class PreparedScan final : public ops::ScanLoop {
       return inner.add_buffer({.kind = ops::Buffer::Kind::output, .port = port}, type.dtype,
                               entry_of(outputs[port], 0).strides);
     });
-    for (ops::Buffer& buffer : schedule.buffers)
-      buffer.is_fixed = buffer.kind == ops::Buffer::Kind::input && buffer.port >= form.first_captured();
     fuse_steps(schedule, target_);
     relocate_copied_buffers(schedule);
     join_maps(schedule);
@@ -116,22 +114,20 @@ class PreparedScan final : public ops::ScanLoop {
   }
 
   /// Weights that come at run time are packed before the loop, and become further inputs of its body.
-  void pack_weights(ops::Schedule& outer, ops::Schedule& inner, std::vector<Access>& inputs) const {
+  void pack_weights(ops::Schedule& outer, ops::Schedule& inner, std::vector<Access>& inputs, int64_t turns) const {
     for (ops::Step& step : inner.steps) {
       step.is_repeated = true;
       if (!step.as<ops::Matmul>() || step.sources.size() != 2 || step.extents.size() != 2) continue;
       ops::Source& weights = step.sources[1];
-      if (!inner.buffers[weights.buffer].is_fixed) continue;
+      if (!inner.buffers[weights.buffer].is_fixed || turns * step.extents[0] < many_rows) continue;
       const Access whole = inputs[inner.buffers[weights.buffer].port];
       ops::Step use{step.nest, step.extents, step.sources};
       use.sources[1].buffer = whole.buffer;
       use.sources[1].offset += whole.offset;
       const Access place = outer.temporary(u8, {target_.packed_bytes(use, use.sources[1])}, {0});
       weights = target_.pack(outer, use, use.sources[1], place);
-      const ops::Buffer input{
-          .kind = ops::Buffer::Kind::input, .port = static_cast<int>(inputs.size()), .packed = true};
+      const ops::Buffer input{.kind = ops::Buffer::Kind::input, .port = static_cast<int>(inputs.size())};
       weights.buffer = inner.add_buffer(input, u8, {}).buffer;
-      weights.packed = true;
       inputs.push_back({place.buffer, u8, 0, {0}});
     }
   }

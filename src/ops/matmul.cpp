@@ -84,9 +84,10 @@ Field MatrixProduct::lower(const Lowering& lowering) const {
   Schedule& schedule = lowering.schedule;
   const Source a = over_batch(schedule.source(lowering.field(0)), batch_of(shape));
   const Source b = over_batch(schedule.source(lowering.field(1)), batch_of(shape));
-  // One row times unpacked columns is a list of dot products, each over contiguous memory.
+  // One row times unpacked columns is a list of dot products, each over contiguous memory. A loop packs them.
   const bool one_row_each = element_count(shape) == element_count(lowering.field(1).shape) / a.shape.back();
-  if (!b.packed && one_row_each && b.strides[shape.size() - 2] == 1) return as_reduction(lowering);
+  if (!b.packed && !schedule.buffers[b.buffer].is_fixed && one_row_each && b.strides[shape.size() - 2] == 1)
+    return as_reduction(lowering);
   return schedule.add_nest({Matmul{}, shape, {a, b}}, dtype, identity_order(shape.size()));
 }
 

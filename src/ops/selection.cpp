@@ -55,7 +55,11 @@ class Ranking final : public HostOperator {
     for (int64_t row = 0; row < result.size() / k; ++row) {
       best.clear();
       std::optional<int64_t> bar;
+      const float* numbers = x.dtype() == f32 ? x.data<float>() + row * length : nullptr;  // For a quicker test.
       for (int64_t i = 0; i < length; ++i) {
+        if (bar && numbers &&
+            (descending_ ? numbers[i] < numbers[best[k - 1].second] : numbers[i] > numbers[best[k - 1].second]))
+          continue;
         const int64_t rank = rank_of(x, row * length + i) ^ (descending_ ? -1 : 0);
         if (bar && rank >= *bar) continue;
         best.emplace_back(rank, i);

@@ -70,7 +70,7 @@ def module_case(kind, steps, batch, lengths=None, **settings):
 
 
 @pytest.mark.parametrize("kind", GATES)
-@pytest.mark.parametrize(("steps", "batch"), [(1, 1), (2, 3), (9, 1), (6, 45)])
+@pytest.mark.parametrize(("steps", "batch"), [(1, 1), (2, 3), (9, 1), (40, 1), (6, 45)])
 def test_one_layer(kind, steps, batch):
     check_with_gradients(*module_case(kind, steps, batch))
 
@@ -86,7 +86,7 @@ def test_stacked_and_bidirectional(kind, settings, lengths):
 
 @pytest.mark.parametrize(("kind", "lengths"), [("lstm", None), ("gru", [4, 2, 5])])
 def test_on_a_gpu(device, kind, lengths):
-    case = module_case(kind, 5, 3, lengths, bidirectional=kind == "gru")
+    case = module_case(kind, 5, 3 if lengths else 8, lengths, bidirectional=kind == "gru")
     check_with_gradients(*case, device=device)
 
 
