@@ -40,6 +40,13 @@ Value single(const Value& x, DType dtype, std::string_view argument) {
   return reshape(x, Dims());
 }
 
+/// Sends `grad` to the operator's own rule, or its refusal. Otherwise the parts would pass for constants.
+Values add_with_rule(const std::shared_ptr<const Bundle>& op, const Values& inputs) {
+  const Values parts = add_bundle(op, inputs);
+  set_gradient(parts, inputs, [op](const Backward& backward) { return op->gradient(backward); });
+  return parts;
+}
+
 int output_of(Network& body, int node) {
   const auto port = std::ranges::find(body.outputs, node, &Network::Port::node) - body.outputs.begin();
   if (port == std::ssize(body.outputs)) body.outputs.push_back({text("result {}", port), node});
@@ -159,9 +166,7 @@ LoopResult scan(const Values& states, const Values& sequences, const ScanBody& b
     --form.sequences;
   }
 
-  const auto op = std::make_shared<const ops::ScanLoop>(subgraph.network, form);
-  const Values parts = ops::add_bundle(op, inputs);
-  ops::set_gradient(parts, inputs, std::bind_front(&ops::ScanLoop::gradient, op));
+  const Values parts = ops::add_with_rule(std::make_shared<const ops::ScanLoop>(subgraph.network, form), inputs);
   result.states = {parts.begin(), parts.begin() + form.states};
   for (size_t i = 0; i < places.size(); ++i)
     if (places[i] >= 0) result.outputs[i] = parts[places[i]];
@@ -193,8 +198,8 @@ LoopResult loop(const Value& most_turns, const Value& condition, const Values& s
     }
   }
   const auto count = static_cast<int>(states.size());
-  const Values parts = ops::add_bundle(std::make_shared<const ops::WhileLoop>(subgraph.network, count),
-                                       chained(chained(limits, states), subgraph.captured));
+  const Values parts = ops::add_with_rule(std::make_shared<const ops::WhileLoop>(subgraph.network, count),
+                                          chained(chained(limits, states), subgraph.captured));
   return {{parts.begin(), parts.begin() + count}, {parts.begin() + count, parts.end()}};
 }
 
@@ -203,8 +208,8 @@ Values branch(const Value& condition, const BranchBody& if_true, const BranchBod
   if (const std::optional<Tensor> known = choice.constant()) return *known->data<bool>() ? if_true() : if_false();
   const ops::Subgraph first = ops::trace(choice.graph(), {}, [&](const Values&) { return if_true(); });
   const ops::Subgraph second = ops::trace(choice.graph(), {}, [&](const Values&) { return if_false(); });
-  return ops::add_bundle(std::make_shared<const ops::Branch>(first.network, second.network),
-                         chained(chained({choice}, first.captured), second.captured));
+  return ops::add_with_rule(std::make_shared<const ops::Branch>(first.network, second.network),
+                            chained(chained({choice}, first.captured), second.captured));
 }
 
 }  // namespace kiln

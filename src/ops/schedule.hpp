@@ -18,7 +18,7 @@ struct Buffer {
   bool packed = false;
   bool is_aligned = true;  ///< Whether it starts on a cache line, and shares no memory with an input.
   int alignment = 16;      ///< Of its start on a GPU, in bytes, up to 16.
-  bool is_kept = false;    ///< A temporary that steps added after fusion, or later turns of a loop, will read.
+  bool is_kept = false;    ///< A temporary that steps added after fusion will read.
   bool is_fixed = false;   ///< An input of a loop's body that is the same at every turn.
   /// Whether a nest with an epilogue writes it and only one formula reads it, so that the formula could run for free.
   bool awaits_epilogue = false;

@@ -166,6 +166,10 @@ def leak(x):
             lambda x: kiln.loop(lambda turn, _: ([], [kiln.arange(0, turn)]), [], x.shape[0], kiln.less(x[0, 0], 9)),
             "at one turn",
         ),
+        (
+            lambda x: kiln.grad(kiln.branch(kiln.is_nan(x[0, 0]), lambda: [x], lambda: [-x]), [x]),
+            "branch has no gradient",
+        ),
         (leak, "a value from inside a loop's body is used outside it"),
     ],
 )
