@@ -217,7 +217,7 @@ std::vector<Value> grad(const std::vector<Value>& outputs, const std::vector<Val
 }
 
 Value stop_gradient(const Value& x) {
-  const Value result = ops::add_node<ops::StopGradient>({x});
+  Value result = ops::add_node<ops::StopGradient>({x});
   ops::set_gradient({result}, {}, {});
   return result;
 }

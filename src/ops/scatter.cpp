@@ -71,7 +71,8 @@ class ScatterOperator final : public Operator {
 
   Field lower(const Lowering& lowering) const override {
     Schedule& schedule = lowering.schedule;
-    const auto& [dtype, shape] = lowering.result;
+    const DType dtype = lowering.result.dtype;
+    const Dims& shape = lowering.result.shape;
     const Dims& picked = lowering.arguments[3].shape;
     if (element_count(picked) == 0) return lowering.field(0);
 
