@@ -232,10 +232,11 @@ class Contraction final : public TaskRoutine {
     };
     if (problem_.groups > 1 && !columns_outside_) split(row_parts_, tiling_.row_tiles() / 4);
     split(group_parts_, problem_.groups);
-    if (!columns_outside_) split(row_parts_, tiling_.row_tiles() / 4);
+    // Each part of the rows reads all of B again, while a thread's parts of the columns find their A in its cache.
+    const bool rereads_b = b_bytes > cpu.l2_bytes / 2;
+    if (!columns_outside_) split(row_parts_, std::min(tiling_.row_tiles() / 4, rereads_b ? threads : wanted));
     split(column_parts_, tiling_.column_tiles());
-    // Each part of the rows copies all the strips, so there are no more than will keep the threads busy.
-    if (copies_strips_) wanted = std::min<int64_t>(wanted, threads);
+    if (copies_strips_ || rereads_b) wanted = std::min<int64_t>(wanted, copies_strips_ ? threads : 2 * threads);
     split(row_parts_, tiling_.row_tiles() / 2);
     if (group_parts_ * row_parts_ * column_parts_ > 1) outer_parts_ = outer_count_;
     const int64_t others = outer_parts_ * group_parts_ * column_parts_;
