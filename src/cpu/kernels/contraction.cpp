@@ -251,6 +251,8 @@ class Contraction final : public TaskRoutine {
                            problem_.layout.a_row_stride == problem_.depth;
     Product::Options options{order_,         repeats_, fetches_a ? problem_.rows * problem_.depth * step_bytes() : 0,
                              widens_strips_, {},       copies_strips_};
+    options.is_brief =
+        outer_count_ == 1 && !step_.is_repeated && tiling_.cycles() * static_cast<double>(problem_.depth) < 1000;
     // Tiles cross a matrix of many lines in an order that the hardware can't foresee.
     const int64_t bytes = (problem_.rows + problem_.columns) * problem_.depth * step_bytes() +
                           problem_.rows * problem_.columns * float_bytes;

@@ -169,6 +169,24 @@ void Epilogue::emit(Builder& builder, std::span<const Reg> addresses, std::span<
   }
 }
 
+void Epilogue::emit_rows(Builder& builder, std::span<const Reg> addresses, const Place& results, int64_t pitch,
+                         int rows, int columns) const {
+  std::vector<Reg> at;
+  for (size_t i = 0; i < streams.size(); ++i)
+    at.push_back(streams[i].row_stride ? builder.variable(addresses[i]) : addresses[i]);
+  const Reg row = builder.variable(results.address.base);
+  builder.loop(builder.scalar(rows), [&] {
+    std::vector<Slot> slots;
+    for (int64_t first = 0; first < columns; first += results.lanes)
+      slots.push_back({builder.load(results.dtype, {row, first * size_of(results.dtype)}, results.lanes), 0, first,
+                       std::min(results.lanes, columns - static_cast<int>(first))});
+    emit(builder, at, slots);
+    builder.advance(row, pitch);
+    for (size_t i = 0; i < at.size(); ++i)
+      if (streams[i].row_stride) builder.advance(at[i], streams[i].row_bytes());
+  });
+}
+
 Key& operator<<(Key& key, const expr::Formula& formula) {
   key << std::ssize(formula.nodes) << std::ssize(formula.results);
   for (const expr::Node& node : formula.nodes) {

@@ -90,6 +90,9 @@ struct Epilogue {
     int lanes;
   };
   void emit(Builder& builder, std::span<const Reg> addresses, std::span<const Slot> slots) const;
+  /// The same in a loop over rows of results that lie in memory, `pitch` bytes apart. The place is the first vector's.
+  void emit_rows(Builder& builder, std::span<const Reg> addresses, const Place& results, int64_t pitch, int rows,
+                 int columns) const;
 };
 
 Dims in_bytes(Dims strides, DType dtype);

@@ -157,6 +157,8 @@ void LoopsRoutine::choose_tasks(const ops::Step& step, int threads) {
     column_parts_ = std::min(blocks, ceil_div(columns_ * size_of(step.outputs[0].dtype), staged_bytes));
   } else if (transposes_) {
     row_parts_ = ceil_div(rows_, transposed_tile * std::max<int64_t>(transposed_tile / columns_, 1));
+    // Threads that shared a row would share some of the output's lines.
+    if (wanted > 1 && outer_count_ == 1) row_parts_ = round_up(row_parts_, threads);
     column_parts_ =
         std::min(blocks, ceil_div(columns_, transposed_tile * std::max<int64_t>(transposed_tile / rows_, 1)));
   }

@@ -94,18 +94,7 @@ void MatrixTile::finish(std::span<const Reg> streams) {
   for (int i = 0; i < row_matrices(); ++i)
     for (int j = 0; j < vectors(); ++j)
       b_.store_matrix(sums_of(i, j), {sums_, pitch * i * lanes_ + j * bytes_}, b_.scalar(pitch));
-  std::vector<Reg> at;
-  for (const Reg stream : streams) at.push_back(b_.variable(stream));
-  const Reg row = b_.variable(sums_);
-  b_.loop(b_.scalar(rows_), [&] {
-    std::vector<Epilogue::Slot> slots(vectors());
-    for (int j = 0; j < vectors(); ++j)
-      slots[j] = {b_.load(layout_.arithmetic.sum_type(), {row, j * bytes_}, lanes_), 0, int64_t{j} * lanes_,
-                  std::min(lanes_, columns_ - j * lanes_)};
-    layout_.epilogue.emit(b_, at, slots);
-    b_.advance(row, pitch);
-    for (size_t i = 0; i < at.size(); ++i) b_.advance(at[i], layout_.epilogue.streams[i].row_bytes());
-  });
+  layout_.epilogue.emit_rows(b_, streams, {layout_.arithmetic.sum_type(), {sums_}, lanes_}, pitch, rows_, columns_);
 }
 
 }  // namespace kiln::cpu

@@ -150,7 +150,8 @@ Product::Product(const ProductLayout& stored, const Tiling& tiling, int64_t dept
        .prefetches_nearby = streaming_ && row_tiles_ == 1 && tiling.tile_rows <= 8 && !layout.as_dots,
        .repeat_prefetches = repeat_prefetches,
        .on_matrices = tiling.on_matrices,
-       .prefetch_pitch = turns_.line_pitch});
+       .prefetch_pitch = turns_.line_pitch,
+       .is_brief = options.is_brief});
 }
 
 /// In a copy, a tile's columns are innermost, and the taps and the depth keep their order.

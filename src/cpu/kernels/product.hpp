@@ -57,6 +57,7 @@ class Product {
     /// In place of `prefetch_bytes`: each block of the depth fetches so many lines, and moves on by
     /// Block::prefetch_step.
     int64_t prefetched_lines = 0;
+    bool is_brief = false;
   };
 
   Product() = default;

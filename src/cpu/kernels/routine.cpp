@@ -8,11 +8,14 @@
 namespace kiln::cpu {
 
 int64_t wanted_tasks(double cycles, int threads) {
+  // A thread's first task has to pay for waking it. Further ones only even out the ends, and each costs a cold start.
   constexpr double least_cycles = 3000;
-  constexpr int64_t most_for_a_thread = 8;
+  constexpr int64_t most_for_a_thread = 8, further_cost = 8;
   const auto affordable = static_cast<int64_t>(std::min(cycles / least_cycles, 1e9));
   if (threads == 1 || affordable < 2) return 1;
-  return affordable < threads ? affordable : threads * std::min(affordable / threads, most_for_a_thread);
+  return affordable < threads
+             ? affordable
+             : threads * std::clamp<int64_t>(affordable / threads / further_cost, 1, most_for_a_thread);
 }
 
 int64_t balanced_parts(int64_t parts, Range allowed, int64_t others, int threads) {

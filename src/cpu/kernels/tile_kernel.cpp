@@ -4,7 +4,6 @@
 #include "cpu/kernels/chunk_kernel.hpp"
 #include "cpu/kernels/dot_tile.hpp"
 #include "cpu/kernels/matrix_tile.hpp"
-
 namespace kiln::cpu {
 namespace {
 
@@ -13,6 +12,7 @@ using Spec = TileKernelSpec;
 using Taps = ProductLayout::Taps;
 
 constexpr int64_t pointer_bytes = 8, repeat_lookahead = 4096, nearby_lookahead = 2048;
+constexpr int most_unrolled_cost = 5;
 
 class Generator {
  public:
@@ -99,7 +99,7 @@ class Generator {
   }
 
   int lanes_of(int vector) const { return std::min(lanes_, columns_ - vector * lanes_); }
-  bool has_depth_loop() const { return spec_.depth > Spec::most_fixed_depth; }
+  bool has_depth_loop() const { return spec_.depth > (spec_.is_brief ? Spec::unroll : Spec::most_fixed_depth); }
 
   void tile(const std::vector<Reg>& at) {
     const std::span<const Reg> streams = std::span(at).subspan(Spec::first_stream);
@@ -136,6 +136,16 @@ class Generator {
 
     for (int i = 1; i < count && layout_.takes_turns; ++i) b_.update(sums_[0], Op::add, sums_[0], sums_[i]);
 
+    if (layout_.epilogue.formula.cost() > most_unrolled_cost && rows_ > 2) {
+      // A costly epilogue for each of the sums would be most of the code, and most of the time to generate it.
+      const DType type = arithmetic_.sum_type();
+      const int bytes = lanes_ * size_of(type);
+      const Reg memory = b_.local_memory(rows_ * vectors_ * bytes);
+      for (int cell = 0; cell < rows_ * vectors_; ++cell)
+        b_.store(type, {memory, int64_t{cell} * bytes}, sums_[cell], lanes_);
+      return layout_.epilogue.emit_rows(b_, streams, {type, {memory}, lanes_}, int64_t{vectors_} * bytes, rows_,
+                                        columns_);
+    }
     std::vector<Epilogue::Slot> slots;
     for (int row = 0; row < rows_; ++row)
       for (int vector = 0; vector < vectors_; ++vector)
@@ -294,7 +304,7 @@ KernelPointer tile_kernel(const ProductLayout& layout, const Spec& spec) {
       << (spec.depth > Spec::most_fixed_depth ? ~(spec.depth % Spec::unroll) : spec.depth) << spec.rows_first
       << spec.prefetches_strip << spec.prefetched_lines << spec.prefetches_streams << spec.spreads_streams
       << spec.prefetches_nearby << spec.on_matrices << spec.prefetch_pitch << layout.b_column_stride << layout.as_dots
-      << layout.takes_turns;
+      << layout.takes_turns << spec.is_brief;
   for (int64_t bytes : spec.repeat_prefetches) key << bytes;
   return cached_kernel(text("tile_{}x{}", spec.rows, std::max(spec.wide_columns, spec.narrow_columns)), key,
                        [&](Builder& builder) { Generator(builder, layout, spec).run(); });

@@ -66,6 +66,7 @@ struct TileKernelSpec {
   bool on_matrices =
       false;  ///< Whether tiles are MatrixTiles. With those or DotTiles, `depth` is what whole blocks leave over.
   int64_t prefetch_pitch = cache_line;  ///< Between the lines that a block fetches of other memory.
+  bool is_brief = false;  ///< Whether it has so little to do that short code matters more than its last cycles.
 
   /// Each operand has an address and a step from one repeat to the next.
   enum Argument {
