@@ -14,10 +14,13 @@ namespace {
 
 using Taps = ProductLayout::Taps;
 
+/// It has many constants, and no multiply-add by which its own loop could pass for the inner one.
 Epilogue long_epilogue(DType sums) {
   Epilogue epilogue{{}, {{f32, 0, 1}, {f32, 512, 1}, {f32, 512, 1}}};
   expr::Formula& formula = epilogue.formula;
-  formula.results = {(exp(convert(formula.load(0, sums), f32) + formula.load(1, f32)) + formula.load(2, f32)).id};
+  expr::Expr x = convert(formula.load(0, sums), f32) + formula.load(1, f32);
+  for (int i = 2; i < 12; ++i) x = max_or_second(x / (x + i), -i);
+  formula.results = {(x + formula.load(2, f32)).id};
   return epilogue;
 }
 

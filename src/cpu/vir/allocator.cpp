@@ -415,8 +415,8 @@ HotLoop Allocation::hot_loop() const {
     if (instruction->code == Code::matrix_dot) arithmetic += max_lanes * max_lanes;
     if (instruction->code == Code::end && instruction->result) {
       is_innermost = false;
-      if (arithmetic > most_arithmetic) hottest = current;
-      most_arithmetic = std::max(most_arithmetic, arithmetic);
+      if (std::pair(current.multiply_adds, arithmetic) > std::pair(hottest.multiply_adds, most_arithmetic))
+        hottest = current, most_arithmetic = arithmetic;
     }
   }
   return hottest;
