@@ -69,11 +69,19 @@ class Rewriter {
                                                                  : std::nullopt;
   }
 
+  bool is_all(int id, double value) const {
+    const Node& candidate = node(id);
+    if (!candidate.constant || !candidate.argument().elements) return false;
+    for (int64_t i = 0; i < candidate.constant->size(); ++i)
+      if (candidate.argument().number(i) != value) return false;
+    return true;
+  }
+
   Value rewritten(int id) {
     if (node(id).constant) return {new_, new_->add_constant(*node(id).constant)};
     require(node(id).op != nullptr, "compile: a value from inside a loop's body is used outside it");
     for (const auto pattern : {&Rewriter::gelu_at, &Rewriter::attention_at, &Rewriter::folded_batch_norm_at,
-                               &Rewriter::extended_concat_at, &Rewriter::gated_half_at})
+                               &Rewriter::group_norm_at, &Rewriter::extended_concat_at, &Rewriter::gated_half_at})
       if (Value value = (this->*pattern)(id)) return value;
     std::vector<Value> inputs;
     for (int input : node(id).inputs) inputs.push_back(copies_[input]);
@@ -219,6 +227,24 @@ class Rewriter {
     new_->label = node(conv).label;
     return ops::add_node(node(conv).op, {copies_[input(conv, 0)], copies_[input(conv, 1)] * unsqueeze(factor, {-1}),
                                          centred * factor + shift});
+  }
+
+  /// PyTorch exports a group norm as an instance norm of [N, groups, the rest], which no channels-last image can be.
+  Value group_norm_at(int id) {
+    if (!is(id, "reshape") || !is(input(id, 0), "instance_norm")) return {};
+    const int norm = input(id, 0), grouped = input(norm, 0);
+    const std::optional<double> epsilon = ops::epsilon_of_instance_norm(*node(norm).op);
+    if (!epsilon || !is(grouped, "reshape") || !is_all(input(norm, 1), 1) || !is_all(input(norm, 2), 0)) return {};
+    const int x = input(grouped, 0);
+    const Dims &shape = node(x).type.shape, &groups = node(grouped).type.shape;
+    if (shape.size() < 3 || groups.size() != 3 || groups[0] != shape[0]) return {};
+    const Node& asked = node(input(grouped, 1));
+    const bool keeps_batch = shape[0] != dynamic || (asked.constant && asked.argument().number() == 0);
+    const bool comes_back =
+        is_static(shape) ? node(id).type.shape == shape : is(input(id, 1), "shape_of") && input(input(id, 1), 0) == x;
+    if (!keeps_batch || !comes_back || groups[1] <= 0 || shape[1] <= 0 || shape[1] % groups[1]) return {};
+    new_->label = node(norm).label;
+    return group_norm(copies_[x], groups[1], {}, {}, *epsilon);
   }
 
   /// A concat that begins with all the parts of an earlier one extends that one, so both can share their memory.

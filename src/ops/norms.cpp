@@ -160,6 +160,10 @@ class Normalize final : public Operator {
     return gradients;
   }
 
+  std::optional<double> epsilon_if_affine() const {
+    return has_scale_ && has_shift_ ? std::optional(norm_.epsilon) : std::nullopt;
+  }
+
  private:
   Norm norm_;
   bool has_scale_, has_shift_;
@@ -203,6 +207,10 @@ NormResult normalize_channels(const Norm& norm, const Value& x, const Value& sca
 }
 
 }  // namespace
+
+std::optional<double> epsilon_of_instance_norm(const Operator& op) {
+  return op.name() == "instance_norm" ? dynamic_cast<const Normalize&>(op).epsilon_if_affine() : std::nullopt;
+}
 
 TensorType Softmax::infer(Arguments arguments) const {
   require_float(arguments[0].dtype, "x");

@@ -26,6 +26,9 @@ class BatchNorm final : public Operator {
   std::vector<Value> gradient(const Backward& backward) const override;
 };
 
+/// If the operator is an instance norm with a scale and a shift.
+std::optional<double> epsilon_of_instance_norm(const Operator& op);
+
 /// Shapes a value with one element a channel so that it broadcasts against an image of the given rank.
 Value along_channels(const Value& value, int rank, std::string_view argument);
 

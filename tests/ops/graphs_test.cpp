@@ -69,6 +69,26 @@ TEST(Fusion, SpelledOutLayerNorm) {
   });
 }
 
+TEST(Fusion, GroupNormAsPyTorchExportsIt) {
+  for_each_seed(8, [](Random& random) {
+    // Only a scale of 1 makes it one.
+    const double factor = random.one_in(4) ? 2 : 1;
+    const Arrays inputs = {random.array(f32, {2, 12, 5, 7}), Array(f32, {3}, {factor}), Array(f32, {3}, {0})};
+    const Function function(
+        [](const Values& x) {
+          return reshape(instance_norm(reshape(x[0], {0, 3, -1}, true), x[1], x[2]), shape_of(x[0]));
+        },
+        group_norm(inputs[0], 3, Array(f32, {12}, {factor}), Array(f32, {12}, {0})));
+    Subject subject(random, inputs, function,
+                    {{random.pick({Role::fixed, Role::batched}), Role::constant, Role::constant}});
+    subject.check(inputs, norm_bound);
+    const auto is_group_norm = [](const StepInfo& step) {
+      return step.operators.find("group_norm") != std::string::npos;
+    };
+    EXPECT_EQ(std::ranges::any_of(subject.steps(inputs), is_group_norm), factor == 1);
+  });
+}
+
 TEST(Fusion, SpelledOutRmsNorm) {
   expect_one_step("reduce", {{21, 50}}, {{50}}, [](const auto& x) {
     return x[1] * (x[0] * (1.0 / sqrt(reduce_mean(pow(x[0], 2.0), {-1}, true) + 1e-6)));

@@ -25,7 +25,7 @@ Results convert_constant_of_shape(const Node& node) {
 
 Results convert_shape(const Node& node) {
   const Value shape = shape_of(node[0]);
-  if (!node.has("start") && !node.has("end")) return shape;
+  if (node.integer("start", 0) == 0 && !node.has("end")) return shape;
   return slice(shape, {0}, {node.integer("start", 0)}, {node.integer("end", max_rank)});
 }
 
