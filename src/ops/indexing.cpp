@@ -25,6 +25,14 @@ Expr Lookup::table(int axis, const Tensor& elements) {
   return builder.load(access);
 }
 
+Expr Lookup::table(int axis, std::span<const double> numbers, DType type) {
+  const Tensor elements(type, {std::ssize(numbers)});
+  for (size_t i = 0; i < numbers.size(); ++i)
+    expr::store_element(type, static_cast<std::byte*>(elements.data()) + i * size_of(type),
+                        expr::bits_of(type, numbers[i]));
+  return table(axis, elements);
+}
+
 Expr Lookup::offsets(int axis, const std::function<int64_t(int64_t)>& index) {
   const Tensor elements(offset_type_, {domain_[axis]});
   for (int64_t i = 0; i < domain_[axis]; ++i)

@@ -19,6 +19,7 @@ class Lookup {
   expr::Expr offsets(Field indices, int64_t size, int64_t stride);
   /// A table along an axis.
   expr::Expr table(int axis, const Tensor& elements);
+  expr::Expr table(int axis, std::span<const double> numbers, DType type);
 
   /// Adds to the offset of every later load.
   void move(expr::Expr offset) { offset_ = offset_.formula ? offset_ + offset : offset; }

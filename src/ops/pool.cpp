@@ -20,7 +20,7 @@ std::shared_ptr<const Pool> Pool::of_integers(int zero_point) const {
 
 TensorType Pool::infer(Arguments arguments) const {
   const Argument& x = arguments[0];
-  if (!zero_point_ && (!is_max() || size_of(x.dtype) >= 4 || x.dtype == boolean)) require_f32_or_narrower(x.dtype, "x");
+  if (!zero_point_ && (!is_max() || size_of(x.dtype) >= 4 || x.dtype == boolean)) require_float(x.dtype, "x");
   const Dims outputs = place(window_, kernel_, x.shape, ceil_mode_).outputs;
   return {zero_point_ ? f32 : x.dtype, joined(subrange(x.shape, 0, 2), outputs)};
 }
@@ -41,10 +41,9 @@ Field Pool::lower(const Lowering& lowering) const {
   if (!is_max()) {
     expr::Expr factor = result.like(1);
     for (int axis = 0; axis < kernel_.size(); ++axis) {
-      const Tensor shares = tap_shares(placement, axis, x.shape[axis + 2]);
-      const std::span all(shares.data<float>(), shares.size());
-      const bool uniform = std::ranges::count(all, all[0]) == shares.size();
-      factor = factor * (uniform ? result.like(all[0]) : lookup.table(axis + 2, shares));
+      const std::vector<double> shares = tap_shares(placement, axis, x.shape[axis + 2]);
+      const bool uniform = std::ranges::count(shares, shares[0]) == std::ssize(shares);
+      factor = factor * (uniform ? result.like(shares[0]) : lookup.table(axis + 2, shares, result.type()));
     }
     result = result * factor;
   }
@@ -60,25 +59,25 @@ std::vector<Links> Pool::links(const Dims& image, bool backwards) const {
   std::vector<Links> all;
   for (int axis = 0; axis < kernel_.size(); ++axis) {
     const int64_t size = image[axis + 2], outputs = placement.outputs[axis];
-    const Tensor shares = tap_shares(placement, axis, size);
+    const std::vector<double> shares = tap_shares(placement, axis, size);
     Links& links = all.emplace_back(axis + 2, backwards ? size : outputs);
     for (int64_t output = 0; output < outputs; ++output)
       for (auto [tap, end] = placement.geometry.taps_inside(axis, output, 0, size); tap < end; ++tap) {
         const int64_t input = placement.geometry.source_index(axis, output, tap);
-        links.lists[backwards ? input : output].push_back({backwards ? output : input, shares.data<float>()[output]});
+        links.lists[backwards ? input : output].push_back({backwards ? output : input, shares[output]});
       }
   }
   return all;
 }
 
-Tensor Pool::tap_shares(const Placement& placement, int axis, int64_t size) const {
+std::vector<double> Pool::tap_shares(const Placement& placement, int axis, int64_t size) const {
   const Geometry& geometry = placement.geometry;
   const bool padded = kind_ == Kind::average_with_padding;
   const int64_t low = padded ? -geometry.pad_before[axis] : 0, high = padded ? size + placement.pad_after[axis] : size;
-  Tensor shares(f32, {placement.outputs[axis]});
-  for (int64_t i = 0; i < shares.size(); ++i) {
+  std::vector<double> shares(placement.outputs[axis]);
+  for (int64_t i = 0; i < std::ssize(shares); ++i) {
     const auto [first, end] = geometry.taps_inside(axis, i, low, high);
-    shares.data<float>()[i] = 1.0F / static_cast<float>(end - first);
+    shares[i] = 1 / static_cast<double>(end - first);
   }
   return shares;
 }

@@ -28,7 +28,7 @@ class Pool final : public Operator {
 
  private:
   /// For each output along an axis, 1 over the number of taps that count.
-  Tensor tap_shares(const Placement& placement, int axis, int64_t size) const;
+  std::vector<double> tap_shares(const Placement& placement, int axis, int64_t size) const;
 
   Kind kind_;
   Dims kernel_;

@@ -48,15 +48,9 @@ struct AxisSampler {
     }
   }
 
-  Tensor upper_weights(DType type) const {
-    Tensor weights(type, {to});
-    for (int64_t i = 0; i < to; ++i) {
-      const double weight = clamped(i) - std::floor(clamped(i));
-      if (type == f32)
-        weights.data<float>()[i] = static_cast<float>(weight);
-      else
-        weights.data<double>()[i] = weight;
-    }
+  std::vector<double> upper_weights() const {
+    std::vector<double> weights(to);
+    for (int64_t i = 0; i < to; ++i) weights[i] = clamped(i) - std::floor(clamped(i));
     return weights;
   }
 
@@ -109,8 +103,8 @@ struct AxisSampler {
 /// Whether a vector of outputs finds its inputs in one vector, with one load for each corner.
 bool reads_runs(std::span<const AxisSampler> samplers, const Access& source) {
   const AxisSampler& inner = samplers.back();
-  return (samplers.size() == 1 || inner.resampling.mode == Mode::nearest) &&
-         source.strides[inner.axis] == 1 && inner.from >= 16 && inner.from < INT32_MAX && inner.rises_slowly();
+  return (samplers.size() == 1 || inner.resampling.mode == Mode::nearest) && source.strides[inner.axis] == 1 &&
+         inner.from >= 16 && inner.from < INT32_MAX && inner.rises_slowly();
 }
 
 Field resample(Schedule& schedule, Field& x, std::span<const AxisSampler> samplers, DType dtype) {
@@ -135,7 +129,7 @@ Field resample(Schedule& schedule, Field& x, std::span<const AxisSampler> sample
     axes.push_back(
         {lookup.offsets(sampler.axis, [&](int64_t i) { return std::llround(std::floor(sampler.clamped(i))); }),
          lookup.offsets(sampler.axis, [&](int64_t i) { return std::llround(std::ceil(sampler.clamped(i))); }),
-         lookup.table(sampler.axis, sampler.upper_weights(expr::compute_type(x.dtype)))});
+         lookup.table(sampler.axis, sampler.upper_weights(), expr::compute_type(x.dtype))});
   }
   // Each corner has one weight, which is computed once for all the channels.
   Expr sum;

@@ -197,7 +197,7 @@ TEST(Pool, MaxAndAverage) {
     const Geometry g = random_geometry(random, true);
     const bool ceil_mode = g.window.padding == Window::Padding::given && random.one_in(2),
                count_padding = random.one_in(2);
-    Array x = random.array(random.one_in(8) ? random.pick({s8, u8}) : random.narrow_float_type(),
+    Array x = random.array(random.one_in(8) ? random.pick({s8, u8}) : random.float_type(),
                            join({random.size_or_zero(2), random.size(20)}, g.sizes));
     if (is_float(x.dtype) && random.one_in(4)) x = random.sprinkle(x, {not_a_number, inf, -inf});
     note("ceil mode, count padding", {ceil_mode, count_padding});

@@ -63,10 +63,11 @@ bool lies_in_words(const ops::Source& source, int depth_axis, int terms) {
 
 bool has_small_groups(const ops::Step& step) {
   const auto* conv = step.as<ops::Convolution>();
-  if (!conv || step.sources[1].dtype == f64) return false;
+  if (!conv) return false;
   const int64_t outputs = step.sources[1].shape[0], size = step.sources[1].shape[1];
   return outputs == conv->groups * size &&
-         (size == 1 || (conv->groups > 1 && size > 0 && machine().lanes() % size == 0));
+         (size == 1 || (conv->groups > 1 && size > 0 &&
+                        machine().lanes(size_of(expr::compute_type(step.sources[1].dtype))) % size == 0));
 }
 
 }  // namespace kiln::cpu

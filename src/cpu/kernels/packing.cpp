@@ -198,19 +198,23 @@ ops::Source pack_for_window(ops::Schedule& schedule, const ops::Source& weights,
   field.transpose(joined(subrange(identity_order(rank), 2, rank), {1, 0}));
   Access target = retyped(place, type, 0, Dims::filled(rank, 0));
   const ops::Source packed{target, weights.shape, true};
-  target.strides = row_major_strides(replaced(field.shape, 1U << (rank - 1), window_weights_pitch(weights.shape[0])));
+  target.strides =
+      row_major_strides(replaced(field.shape, 1U << (rank - 1), window_weights_pitch(weights.shape[0], size_of(type))));
   schedule.store_into(field, target);
   return packed;
 }
 
 }  // namespace
 
-int64_t window_weights_pitch(int64_t outputs) { return odd_lines(outputs * size_of(f32)) / size_of(f32); }
+int64_t window_weights_pitch(int64_t outputs, int64_t word_bytes) {
+  return odd_lines(outputs * word_bytes) / word_bytes;
+}
 
 int64_t packed_bytes(const ops::Step& use) {
   if (!has_small_groups(use)) return Panels(use).bytes();
   const Dims& shape = use.sources[1].shape;
-  return element_count(replaced(shape, 1U, window_weights_pitch(shape[0]))) * size_of(f32);
+  const int64_t word = size_of(expr::compute_type(use.sources[1].dtype));
+  return element_count(replaced(shape, 1U, window_weights_pitch(shape[0], word))) * word;
 }
 
 ops::Source pack_weights(ops::Schedule& schedule, const ops::Step& use, const Access& place) {

@@ -12,7 +12,7 @@
 namespace kiln::cpu {
 
 /// The words from one tap's outputs to the next's.
-int64_t window_weights_pitch(int64_t outputs);
+int64_t window_weights_pitch(int64_t outputs, int64_t word_bytes);
 
 // The weights are the step's source 1.
 

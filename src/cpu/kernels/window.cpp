@@ -29,7 +29,7 @@ class WindowRoutine final : public TaskRoutine {
     else
       spec_.group = static_cast<int>(step.sources[1].shape[1]);
     spec_.channels = spec_.channel_lanes ? extents_[1] : 0;
-    spec_.weights_pitch = spec_.group ? window_weights_pitch(extents_[1]) : 0;
+    spec_.weights_pitch = spec_.group ? window_weights_pitch(extents_[1], spec_.word_bytes()) : 0;
     spec_.stride = geometry_.strides[last_];
     spec_.dilation = geometry_.dilations[last_];
     spec_.pixel_stride = source_.strides[line_axis];
@@ -49,7 +49,7 @@ class WindowRoutine final : public TaskRoutine {
     // Over the extents, in bytes. The source moves by the stride for each output.
     steps_ = stream_steps(step);
     steps_.insert(steps_.begin(), {in_bytes(source_.strides, source_.dtype),
-                                   replaced(Dims::filled(extents_.size(), 0), 2U, float_bytes)});
+                                   replaced(Dims::filled(extents_.size(), 0), 2U, spec_.word_bytes())});
     for (int axis = 0; axis <= last_; ++axis) steps_[Spec::source][axis + 2] *= geometry_.strides[axis];
 
     choose_band();
@@ -139,7 +139,7 @@ class WindowRoutine final : public TaskRoutine {
 
   void set_taps(const Dims& index, int64_t* arguments) const {
     arguments[Spec::lookahead] = lookahead_;
-    int64_t weights_step = spec_.group * spec_.weights_pitch * float_bytes;
+    int64_t weights_step = spec_.group * spec_.weights_pitch * spec_.word_bytes();
     for (int axis = last_, loop = spec_.tap_loops - 1; axis >= 0; weights_step *= geometry_.kernel[axis--]) {
       const int64_t pixel_step = source_.strides[axis + 2] * size_of(source_.dtype);
       arguments[spec_.address(Spec::source)] -= geometry_.pad_before[axis] * pixel_step;
@@ -161,7 +161,7 @@ class WindowRoutine final : public TaskRoutine {
   int64_t cached_pixels() const {
     constexpr int64_t way_bytes = 4096;
     const int64_t lines =
-        machine().l1_bytes / std::max(std::gcd(spec_.pixel_stride * float_bytes, way_bytes), cache_line);
+        machine().l1_bytes / std::max(std::gcd(spec_.pixel_stride * spec_.word_bytes(), way_bytes), cache_line);
     const int64_t pixels =
         lines / 2 / (geometry_.kernel[last_ - 1] + 1) - (geometry_.kernel[last_] - 1) * spec_.dilation;
     return std::max<int64_t>(pixels / spec_.stride, 4);
@@ -188,8 +188,7 @@ class WindowRoutine final : public TaskRoutine {
   void choose_segments() {
     const int64_t width = extents_.back(), registers = machine().vector_registers;
     const int64_t taps = geometry_.kernel[last_] > most_unrolled_taps ? 1 : geometry_.kernel[last_];
-    const int64_t pixels_a_vector = spec_.channel_lanes ? 1 : machine().lanes(),
-                  vectors = ceil_div(width, pixels_a_vector);
+    const int64_t pixels_a_vector = spec_.channel_lanes ? 1 : spec_.lanes(), vectors = ceil_div(width, pixels_a_vector);
     const int64_t reuse = ceil_div(taps, spec_.stride) * std::max(spec_.group, 1);
     // Where each load is reused often, a miss matters little.
     const int64_t most_pixels = spec_.channel_lanes && last_ > 0 && reuse <= 4 ? cached_pixels() : registers;
@@ -198,7 +197,7 @@ class WindowRoutine final : public TaskRoutine {
       const int64_t fitting = reuse > 4 ? 1 : std::min<int64_t>(registers * 3 / 4 / std::min(most_pixels, width), 8);
       const int64_t least = std::min<int64_t>(ceil_div(run_bytes(reuse), machine().vector_bytes), 4);
       spec_.block_vectors =
-          static_cast<int>(std::min(std::max(fitting, least), ceil_div(spec_.channels, machine().lanes())));
+          static_cast<int>(std::min(std::max(fitting, least), ceil_div(spec_.channels, spec_.lanes())));
     }
     const int64_t room = spec_.block_vectors > 1              ? registers
                          : spec_.channel_lanes && spec_.group ? registers - 1 - std::min(taps, registers / 2 - 1)
@@ -247,7 +246,7 @@ class WindowRoutine final : public TaskRoutine {
   void make_kernels() {
     if (!unrolls_lines()) return kernels_.push_back(window_kernel(spec_));
     const int axis = last_ - 1;
-    const int64_t vectors = ceil_div(block_outputs_, machine().lanes()), height = extents_[axis + 2];
+    const int64_t vectors = ceil_div(block_outputs_, spec_.lanes()), height = extents_[axis + 2];
     constexpr int64_t most_terms = 1000;  // Of a block, whose code should stay in the cache.
     const int64_t affordable = most_terms / (vectors * geometry_.kernel[axis] * geometry_.kernel[last_]);
     const int64_t most =
@@ -291,7 +290,7 @@ class WindowRoutine final : public TaskRoutine {
   }
 
   void choose_tasks(int threads) {
-    const double vectors = static_cast<double>(element_count(extents_)) / machine().lanes();
+    const double vectors = static_cast<double>(element_count(extents_)) / spec_.lanes();
     int64_t wanted = wanted_tasks(
         vectors * (3 + 0.6 * static_cast<double>(element_count(geometry_.kernel) * std::max(spec_.group, 1))), threads);
     const int64_t lines = element_count(lines_);

@@ -18,7 +18,7 @@ class Generator {
   Generator(Builder& builder, const Spec& spec)
       : b_(builder),
         spec_(spec),
-        lanes_(machine().lanes()),
+        lanes_(spec.lanes()),
         type_(expr::compute_type(spec.type)),
         element_bytes_(size_of(spec.type)),
         accumulator_(builder, spec.reducer, type_) {}
@@ -74,7 +74,7 @@ class Generator {
     const int width = spec_.block_vectors * lanes_;
     const auto step = [&](size_t i) {
       return bytes(width * (i == Spec::source    ? element_bytes_
-                            : i == Spec::weights ? float_bytes
+                            : i == Spec::weights ? spec_.word_bytes()
                                                  : stream(i).lane_bytes()));
     };
     const Stream& output = spec_.epilogue.streams.back();
@@ -178,16 +178,16 @@ class Generator {
       return Address{totals, static_cast<int64_t>(slot) * machine().vector_bytes};
     };
     const auto sum = [&](size_t slot) {
-      return b_.op(Op::add, f32, slots[slot].value, b_.load(f32, total(slot), lanes_));
+      return b_.op(Op::add, type_, slots[slot].value, b_.load(type_, total(slot), lanes_));
     };
-    for (size_t slot = 0; slot < slots.size(); ++slot) b_.store(f32, total(slot), zero, lanes_);
+    for (size_t slot = 0; slot < slots.size(); ++slot) b_.store(type_, total(slot), zero, lanes_);
     const Reg fresh = b_.scalar(1 - Spec::terms_a_stretch), excess = b_.variable(fresh);
     tap_loop(0, start, [&](const Pointers& at) {
       body(at);
       b_.advance(excess, terms_a_turn);
       b_.when(excess, [&] {
         for (size_t slot = 0; slot < slots.size(); ++slot) {
-          b_.store(f32, total(slot), sum(slot), lanes_);
+          b_.store(type_, total(slot), sum(slot), lanes_);
           b_.assign(slots[slot].value, zero);
         }
         b_.assign(excess, fresh);
@@ -211,7 +211,7 @@ class Generator {
     return {at[Spec::source], index * spec_.pixel_stride * element_bytes_};
   }
   Address weights_at(const Pointers& at, int64_t tap, int member) const {
-    return {at[Spec::weights], (tap * spec_.group + member) * spec_.weights_pitch * float_bytes};
+    return {at[Spec::weights], (tap * spec_.group + member) * spec_.weights_pitch * spec_.word_bytes()};
   }
   /// Prefetches go out evenly among the arithmetic: the hardware drops those of a burst.
   void fetch(double lines) {
@@ -250,7 +250,7 @@ class Generator {
       std::map<int64_t, std::vector<std::pair<Reg, Reg>>> uses;
       for (int64_t tap = first; tap < std::min(first + batch, taps); ++tap) {
         const Reg weight =
-            spec_.group ? b_.load(type_, weights_at(at, tap, member) + channel * float_bytes, channels) : Reg{};
+            spec_.group ? b_.load(type_, weights_at(at, tap, member) + channel * spec_.word_bytes(), channels) : Reg{};
         for (int64_t output = segment.inside[tap].first; output < segment.inside[tap].end; ++output)
           uses[output * spec_.stride + tap * spec_.dilation].emplace_back(slots[output].value, weight);
       }

@@ -44,6 +44,10 @@ struct WindowKernelSpec {
   int64_t band_lookahead = 0;  ///< If not 0, how many bytes ahead of each of its lines a band prefetches.
   Epilogue epilogue;  ///< Its rows are the line's pixels, where lanes are channels, and otherwise a band's lines.
 
+  /// Of a sum, and of a packed weight.
+  int64_t word_bytes() const { return size_of(expr::compute_type(type)); }
+  int lanes() const { return machine().lanes(static_cast<int>(word_bytes())); }
+
   // Two outer loops move every address: over channels, and down lines. Where lanes are channels there is only the
   // second, and it lies inside each block, so that lines share their loads in the first cache. The addresses are the
   // source's, the weights' and then the streams'.
