@@ -17,6 +17,9 @@ function(add_device_tests name shards filter)
 endfunction()
 
 add_device_tests(ops_cuda 8 * KILN_TEST_DEVICE=cuda)
+foreach(loop mma wgmma)
+  add_device_tests(hard_cases_${loop} 1 HardCase.* KILN_TEST_DEVICE=cuda KILN_TEST_STRATEGY=${loop})
+endforeach()
 add_device_tests(ops_opencl_gpu 8 * KILN_TEST_DEVICE=opencl KILN_TEST_NEEDS_GPU=1)
 
 # An OpenCL driver for CPUs takes most of a second to compile each kernel, so it gets a few cases of each nest.

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "check.hpp"
+#include "device.hpp"
 
 namespace kiln::test {
 namespace {
@@ -98,8 +99,12 @@ TEST(HardCase, LargeResultNeedsWideIndices) {
   Graph graph;
   const Value a = graph.input("a", bf16, {size, 64});
   graph.output(matmul(a, graph.input("b", bf16, {64, size})));
-  const Tensor result =
-      compile(graph).run({view(ones.data(), bf16, {size, 64}), view(ones.data(), bf16, {64, size})})[0];
+  Random random(0);
+  const Device device = tested_device();
+  const auto placed = [&](const Dims& shape) { return Tensor::copy_of(view(ones.data(), bf16, shape), device); };
+  const Program program = compile(graph, device, {.strategy = device == Device::cpu() ? "" : random_strategy(random)});
+  Tensor result = program.run({placed({size, 64}), placed({64, size})})[0];
+  if (device != Device::cpu()) result = Tensor::copy_of(result);
   const auto* elements = static_cast<const uint16_t*>(result.data());
   EXPECT_EQ(elements[0], sixty_four);
   EXPECT_EQ(std::memcmp(elements, elements + 1, (size * size - 1) * sizeof(uint16_t)), 0);
@@ -179,51 +184,61 @@ TEST(HardCase, SpecialValues) {
       Array(f16, {4}, {0.99951171875, 1, 1, 1}));
 }
 
+/// Tensor cores take dense tensors of 16 bits.
+Options options_for(DType type) { return {.is_dense = type != f32}; }
+
 TEST(HardCase, SlidingWindowMask) {
   const Dims shape = {1, 1, 640, 8};
   const Array sees =
       Array::generate(boolean, {640, 640}, [](const Dims& at) { return at[1] <= at[0] && at[1] >= at[0] - 9; });
-  const Array answer = Array::generate(f32, shape, [](const Dims& index) {
-    const auto i = static_cast<double>(index[2]);
-    return i < 9 ? i / 2 : i - 4.5;
-  });
-  for (const Array& mask : {sees, elementwise("where", {sees, filled({}, 0), -inf})})
-    expect_answer({filled(shape, 1), filled(shape, 1), numbered_rows(shape), mask}, masked_attention, answer,
-                  {.relative = 1e-6});
+  for (const DType type : {f32, f16}) {
+    const Array answer = Array::generate(type, shape, [](const Dims& index) {
+      const auto i = static_cast<double>(index[2]);
+      return i < 9 ? i / 2 : i - 4.5;
+    });
+    const Array ones = filled(shape, 1, type);
+    for (const Array& mask : {sees, cast(elementwise("where", {sees, filled({}, 0), -inf}), type)})
+      expect_answer({ones, ones, numbered_rows(shape, type), mask}, masked_attention, answer, {.relative = 1e-6},
+                    options_for(type));
+  }
 }
 
 TEST(HardCase, FullyMaskedRows) {
-  const auto second_row = [](const Dims& shape, double value, double others) {
-    return Array::generate(f32, shape,
-                           [&](const Dims& index) { return index[index.size() - 2] == 1 ? value : others; });
-  };
-  const Dims shape = {1, 2, 5, 16};
-  const Array q = filled(shape, 1), k = filled({1, 2, 21, 16}, 1), v = numbered_rows(k.shape);
-  const Bound bound = {.relative = 1e-6};
-  expect_answer({q, k, v, second_row({5, 21}, -FLT_MAX, 0)}, masked_attention, filled(shape, 10), bound);
-  expect_answer({second_row(shape, not_a_number, 1), k, v, filled({5, 21}, 0)}, masked_attention,
-                second_row(shape, not_a_number, 10), bound);
-  const Arrays blind = {q, k, v, second_row({5, 21}, -inf, 0)};
-  expect_answer(blind, masked_attention, second_row(shape, 0, 10), bound);
-  expect_answer(
-      blind,
-      [](const Values& x) {
-        return matmul(softmax(matmul(x[0], transpose(x[1], {0, 1, 3, 2})) * 0.25 + x[3]), x[2]);
-      },
-      second_row(shape, not_a_number, 10), bound);
+  for (const DType type : {f32, bf16}) {
+    const auto second_row = [&](const Dims& shape, double value, double others) {
+      return Array::generate(type, shape,
+                             [&](const Dims& index) { return index[index.size() - 2] == 1 ? value : others; });
+    };
+    const auto expect = [&](const Arrays& inputs, const std::function<Value(const Values&)>& build, double value) {
+      expect_answer(inputs, build, second_row(inputs[0].shape, value, 10), {.relative = 1e-6}, options_for(type));
+    };
+    const Array q = filled({1, 2, 5, 16}, 1, type), k = filled({1, 2, 21, 16}, 1, type),
+                v = numbered_rows(k.shape, type);
+    expect({q, k, v, second_row({5, 21}, type == f32 ? -FLT_MAX : -0x1.fep127, 0)}, masked_attention, 10);
+    expect({second_row(q.shape, not_a_number, 1), k, v, filled({5, 21}, 0, type)}, masked_attention, not_a_number);
+    const Arrays blind = {q, k, v, second_row({5, 21}, -inf, 0)};
+    expect(blind, masked_attention, 0);
+    expect(
+        blind,
+        [](const Values& x) {
+          return matmul(softmax(matmul(x[0], transpose(x[1], {0, 1, 3, 2})) * 0.25 + x[3]), x[2]);
+        },
+        not_a_number);
+  }
 }
 
 TEST(HardCase, LargeConvKeepsNanAndInfinityLocal) {
-  for_each_seed(3, [](Random& random) {
-    Array x = random.array(f32, {1, 64, 28, 28});
-    x.values[x.offset({0, 30, 14, 14})] = not_a_number;
-    x.values[x.offset({0, 7, 3, 27})] = inf;
-    check(random, {x, random.array(f32, {64, 64, 3, 3}), filled({64}, 0)},
-          [](const auto& x) {
-            return conv(x[0], x[1], x[2], {{}, {}, {1, 1}, {1, 1}});
-          },
-          winograd_bound, {{Role::fixed, Role::constant}});
-  });
+  for (const DType type : {f32, bf16})
+    for_each_seed(3, [&](Random& random) {
+      Array x = random.array(type, {1, 64, 28, 28});
+      x.values[x.offset({0, 30, 14, 14})] = not_a_number;
+      x.values[x.offset({0, 7, 3, 27})] = inf;
+      check(random, {x, random.array(type, {64, 64, 3, 3}), filled({64}, 0, type)},
+            [](const auto& x) {
+              return conv(x[0], x[1], x[2], {{}, {}, {1, 1}, {1, 1}});
+            },
+            type == f32 ? winograd_bound : Bound{.of_terms = winograd_bound.of_terms}, {{Role::fixed, Role::constant}});
+    });
 }
 
 }  // namespace

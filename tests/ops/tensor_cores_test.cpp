@@ -24,6 +24,7 @@ Options forcing(Random& random, std::vector<Role> roles) {
                                                          "wgmma turns tile=128x128",
                                                          "wgmma tile=64x96",
                                                          "wgmma tile=192x64",
+                                                         "wgmma tile=192x128",
                                                          "wgmma tile=128x128",
                                                          "wgmma stored",
                                                          "wgmma copied alone",

@@ -43,8 +43,6 @@ class CodedWriter {
     which_ = tile[0];
     first_column_ = w_.product(tile[1], s_.columns);
     first_row_ = w_.product(tile[2], s_.rows);
-    if (w_.device.architecture >= 90 && problem_.batch == 1 && !problem_.bundles) prefetch_weights();
-    w_.begin();
     problem_.skip_if_empty(w_, which_, "return");
     matrix_ = problem_.matrix_of(w_, which_);
     sums_ = w_.array("float", s_.rows * s_.columns / warp, "0");
@@ -59,16 +57,6 @@ class CodedWriter {
   }
 
  private:
-  /// Memory stays busy with them while the kernel ahead ends.
-  void prefetch_weights() {
-    const int64_t most_bytes = round_up((12 << 20) / problem_.columns + 1, widest_access);
-    const Writer::Scope own = w_.block("if (THREAD < {} && {} == 0)", s_.columns, first_row_);
-    w_.line(R"(asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"({} + (long){} * {}), "r"((int){}));)",
-            w_.pointer(1), w_.or_zero(w_.sum(first_column_, "THREAD"), problem_.columns),
-            w_.size(problem_.operands.sources[1].strides.back()),
-            w_.size(std::min(problem_.depth * widest_access / codes_, most_bytes)));
-  }
-
   /// The 8 weights from `first` on, as four pairs of 16-bit floats.
   Codes pairs_of(const Packet& codes, int first, const Codes& parameters) {
     Codes pairs;

@@ -1,5 +1,5 @@
 // Each block stays on its multiprocessor and takes tile after tile. One thread keeps the copy engine filling a ring of
-// stages. Two groups of warps multiply: together on halves of a tile, or in turns on tiles of their own, so that one's
+// stages. Groups of warps multiply: together on parts of a tile, or two in turns on tiles of their own, so that one's
 // epilogue runs beside the other's products. The blocks of a cluster take neighbouring rows, and each loads half of B.
 #include <cmath>
 
@@ -12,10 +12,10 @@
 namespace kiln::gpu {
 namespace {
 
-enum class Teamwork : uint8_t { alone, together, in_turns };
+enum class Teamwork : uint8_t { alone, together, in_turns, three_together };
 
 /// For 16 stages, and then one for each warp.
-constexpr int barrier_bytes = 16 * 16 + 8 * 8;
+constexpr int barrier_bytes = 16 * 16 + 12 * 8;
 
 struct Strategy {
   Teamwork teamwork;
@@ -24,8 +24,9 @@ struct Strategy {
   int copied_bytes = 0;  ///< For each warp, if the engine serves the epilogue.
   int64_t parts = 1, part_slices = 0;
 
-  int groups() const { return teamwork == Teamwork::alone ? 1 : 2; }
-  int rows() const { return 64 * bands * (teamwork == Teamwork::together ? 2 : 1); }
+  int groups() const { return teamwork == Teamwork::alone ? 1 : teamwork == Teamwork::three_together ? 3 : 2; }
+  int sharing_groups() const { return teamwork == Teamwork::in_turns ? 1 : groups(); }
+  int rows() const { return 64 * bands * sharing_groups(); }
   int stage_bytes() const { return (rows() + columns) * panel_bytes; }
   int warp_bytes() const { return copied_bytes ? copied_bytes : staging_bytes; }
   int other_bytes() const { return 4 * groups() * warp_bytes() + barrier_bytes; }
@@ -49,11 +50,11 @@ class HopperWriter {
   Launch write() {
     shared_ = begin_dynamic_memory(w_, s_.stages * s_.stage_bytes() + s_.other_bytes());
     barriers_ = w_.let("uint", "{} + {}", shared_, w_.dynamic_bytes - barrier_bytes);
-    const Ring ring(w_, barriers_, s_.stages, s_.teamwork == Teamwork::together ? 8 : 4);
-    if (s_.copied_bytes) w_.line("if (THREAD < 8) set_up_barrier({} + 256 + 8 * THREAD, 1);", barriers_);
+    const Ring ring(w_, barriers_, s_.stages, 4 * s_.sharing_groups());
+    if (s_.copied_bytes) w_.line("if (THREAD < 12) set_up_barrier({} + 256 + 8 * THREAD, 1);", barriers_);
     if (!problem_.bundles) prefetch_b();
     specialize_warps(
-        w_, s_.groups() == 2 && s_.bands * s_.columns >= (types_.sums_roughly() ? 64 : 128), [&] { produce(ring); },
+        w_, s_.groups() > 1 && s_.bands * s_.columns >= (types_.sums_roughly() ? 64 : 128), [&] { produce(ring); },
         [&](const Code& consumer) { consume(ring, consumer); });
     return w_.finish(clusters_ * s_.cluster);
   }
@@ -119,7 +120,7 @@ class HopperWriter {
 
   void consume(const Ring& ring, const Code& consumer) {
     const bool in_turns = s_.teamwork == Teamwork::in_turns;
-    const Code own_rows = s_.teamwork == Teamwork::together ? w_.product(consumer, 64 * int64_t{s_.bands}) : "0";
+    const Code own_rows = s_.sharing_groups() > 1 ? w_.product(consumer, 64 * int64_t{s_.bands}) : "0";
     const Code own_bytes = w_.let("int", "{} + (THREAD / 32 - 4) * {}", s_.stages * s_.stage_bytes(), s_.warp_bytes());
     const Code turn = w_.variable("int", "1");
     const Code sums = w_.array(type_name(types_.sum), s_.bands * s_.columns / 2, "0");
@@ -234,7 +235,7 @@ double cycles_of(const Capabilities& device, const Contraction& problem, const T
   const double reads = s.rows() / 64.0 * (64 + s.columns) + (s.rows() + s.columns) / 2.0;
   // One chain of dependent instructions leaves gaps, and so does one group.
   const double products = s.rows() * s.columns / 32.0 + (s.rows() == 64 || types.sums_roughly() ? 150
-                                                         : s.teamwork == Teamwork::together     ? 0
+                                                         : s.sharing_groups() > 1               ? 0
                                                                                                 : 50);
   const double slice =
       std::max({products + 0.08 * reads, reads, loaded / std::min(72.0, 54 / crowding), 1200.0 / s.stages});
@@ -243,7 +244,7 @@ double cycles_of(const Capabilities& device, const Contraction& problem, const T
                         (s.copied_bytes ? CopiedEpilogue::cycles(problem) : epilogue_cycles(problem, s.parts));
   const double cycles = s.teamwork == Teamwork::in_turns
                             ? waves * std::max(main_loop + 100, (main_loop + 2 * issued + 600) / 2) + 1.5 * issued + 650
-                            : waves * (main_loop + (s.groups() == 2 ? 2.4 : 1.7) * issued + 700);
+                            : waves * (main_loop + (1 + 0.7 * s.groups()) * issued + 700);
   // The most sums leave few registers for an epilogue's inputs, and a width between panels writes parts of lines.
   const bool is_cramped = s.copied_bytes ? s.stages < 4 : s.bands * s.columns > 192 && problem.step.inputs.size() > 2;
   const double ragged = s.columns > 64 && s.columns % 64 != 0 ? 0.8 * waves * issued : 0;
@@ -270,7 +271,7 @@ void add_hopper_contractions(Candidates& candidates, const Driver& driver, const
     for (const auto& [parts, part_slices] : problem->depth_splits(sides.slices, 1, device.units / tiles)) {
       if (s.stages < 2 || (s.copied_bytes && parts > 1)) break;
       s.parts = parts, s.part_slices = part_slices;
-      constexpr std::string_view names[] = {"alone", "together", "turns"};
+      constexpr std::string_view names[] = {"alone", "together", "turns", "together"};
       candidates.push_back(
           {text("wgmma tile={}x{} {} {} stages={} cluster={} split={}", s.rows(), s.columns,
                 names[static_cast<int>(s.teamwork)], s.copied_bytes ? "copied" : "stored", s.stages, s.cluster, parts),
@@ -281,16 +282,16 @@ void add_hopper_contractions(Candidates& candidates, const Driver& driver, const
            }});
     }
   };
-  for (const Teamwork teamwork : {Teamwork::alone, Teamwork::together, Teamwork::in_turns})
+  for (const Teamwork teamwork : {Teamwork::alone, Teamwork::together, Teamwork::in_turns, Teamwork::three_together})
     for (const int bands : {1, 2})
       for (int columns = 32; columns <= 256; columns += 32)
         for (const int cluster : {1, 2}) {
           Strategy s{teamwork, bands, columns, cluster};
-          const int most_columns = teamwork == Teamwork::alone      ? 128
-                                   : !types.sums_roughly()          ? 256
-                                   : teamwork == Teamwork::together ? 192
-                                                                    : 0;
-          if (bands * columns > most_columns || columns >= problem->columns + 64 ||
+          // What the registers hold. Rough sums need twice as many, and another group's products to run beside them.
+          const int most_columns = (types.sums_roughly() ? std::array{128, 192, 0, 128}
+                                                         : std::array{128, 256, 256, 192})[static_cast<int>(teamwork)];
+          constexpr int most_box_rows = 256;
+          if (bands * columns > most_columns || s.rows() > most_box_rows || columns >= problem->columns + 64 ||
               (sides.is_b_turned && columns / cluster % 64 != 0) || (cluster > 1 && problem->rows <= s.rows()))
             continue;
           add(s);

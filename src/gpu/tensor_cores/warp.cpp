@@ -96,9 +96,9 @@ void multiply_held(Writer& w, const TensorTypes& types, const Code& sums, const 
                    const Code& b_address, const Code& line, int lines) {
   for (int k = 0; k < b.depth; k += 16)
     for (int first = 0; first < lines; first += 16)
-      multiply_fragments(w, types, sums, first / 2,
-                         text("make_uint4({0}[{1}], {0}[{1} + 1], {0}[{1} + 2], {0}[{1} + 3])", a, k / 4),
-                         b.fragment(w, b_address, w.sum(line, first), k));
+      multiply_fragments(
+          w, types, sums, first / 2, text("make_uint4({0}[{1}], {0}[{1} + 1], {0}[{1} + 2], {0}[{1} + 3])", a, k / 4),
+          b.fragment(w, b_address, w.index("min((Index){}, (Index){})", w.sum(line, first), b.lines - 16), k));
 }
 
 std::vector<std::pair<Code, Codes>> runs_of_row(Writer& w, const Code& sums, int columns, int half) {

@@ -43,6 +43,7 @@ void multiply_fragments(Writer& writer, const TensorTypes& types, const Code& su
 void multiply_tiles(Writer& writer, const TensorTypes& types, const Code& sums, const SharedTile& a,
                     const Code& a_address, const Code& line, const SharedTile& b, const Code& b_address);
 /// The same where A is an array of 16-bit pairs, in the order of an earlier product's sums, and for some of B's lines.
+/// Those past its end repeat its last.
 void multiply_held(Writer& writer, const TensorTypes& types, const Code& sums, const Code& a, const SharedTile& b,
                    const Code& b_address, const Code& line, int lines);
 

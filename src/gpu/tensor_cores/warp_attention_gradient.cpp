@@ -18,8 +18,7 @@ struct Strategy {
   SharedTile other(int product) const { return {others, sizes[product], 2, true}; }
   int own_bytes() const { return own(0).bytes() + own(1).bytes(); }
   int stage_bytes() const { return other(0).bytes() + other(1).bytes(); }
-  /// The last columns of a turned tile may overhang it.
-  int shared_bytes() const { return own_bytes() + 2 * stage_bytes() + 4 * std::max(sizes[0], sizes[1]); }
+  int shared_bytes() const { return own_bytes() + 2 * stage_bytes(); }
   int threads() const { return lines / 16 * warp; }
   int registers() const { return columns + others * 3 / 2 + 40; }
 };
