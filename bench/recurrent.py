@@ -140,7 +140,7 @@ class Workload:
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10).SerializeToString()
 
     def runners(self, library: str, threads: int) -> Iterator[tuple[Any, Callable[[], Any]]]:
-        """What is timed, and what then gives its result."""
+        """What is timed, and what then gives its result. That also keeps its operands alive."""
         import torch
 
         call: Callable[[], Any] | None = None
@@ -165,20 +165,18 @@ class Workload:
 
 def contest(work: Workload, libraries: list[str], limits: Limits, rounds: int) -> Result:
     """The floor is that of the products alone, at the peak rate."""
-    result, entries = Result(str(work.case), limits.threads, work.flops / limits.flops), []
+    result = Result(str(work.case), limits.threads, work.flops / limits.flops)
     kiln_bench.set_threads(limits.threads)
-    for library in libraries:
-        for runner, outcome in work.runners(library, limits.threads):
-            entry = Entry(library, runner, estimate=min(runner.time(0, 1) for _ in range(2)))
-            entry.error = relative_error(outcome(), work.expected)
-            if entry.error < (1e-5 if library == "kiln" else 1e-4):
-                entries.append(entry)
-            else:
-                result.failures[library] = f"wrong result: relative error {entry.error:.1e}"
-    if entries:
-        interleave(entries, rounds)
-    for entry in entries:
-        result.timings.append(
-            Timing(entry.library, entry.layout, "", entry.runner.kernel(), entry.seconds, entry.error)
-        )
+    entries = [
+        (Entry(library, runner, estimate=min(runner.time(0, 1) for _ in range(2))), outcome)
+        for library in libraries
+        for runner, outcome in work.runners(library, limits.threads)
+    ]
+    interleave([entry for entry, _ in entries], rounds)
+    for entry, outcome in entries:
+        error = relative_error(outcome(), work.expected)
+        if error < (1e-5 if entry.library == "kiln" else 1e-4):
+            result.timings.append(Timing(entry.library, entry.layout, "", entry.runner.kernel(), entry.seconds, error))
+        else:
+            result.failures[entry.library] = f"wrong result: relative error {error:.1e}"
     return result
