@@ -54,6 +54,9 @@ include(cmake/install.cmake)
 
 add_subdirectory(frontends/onnx)
 add_subdirectory(frontends/cli)
+if(NOT SKBUILD)
+  add_subdirectory(frontends/dnnl)
+endif()
 
 if(KILN_BUILD_PYTHON)
   add_subdirectory(frontends/python)

@@ -28,7 +28,9 @@ struct RunCommand : ModelCommand {
 
 struct BenchCommand {
   std::vector<std::string> problems;  ///< Descriptors, or files of them.
+  std::string log;                    ///< What ONEDNN_VERBOSE printed.
   Target target;
+  std::string driver;
   bool deconvolution = false;
   std::string pooling = "max";
   std::string layout = "nhwc";
@@ -40,5 +42,6 @@ struct BenchCommand {
 bool run(const RunCommand& command);
 void explain(const ModelCommand& command);
 bool bench(const BenchCommand& command);
+bool replay(const BenchCommand& command);
 
 }  // namespace kiln::cli

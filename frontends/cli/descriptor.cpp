@@ -1,7 +1,6 @@
 #include "descriptor.hpp"
 
 #include <algorithm>
-#include <map>
 
 #include "text.hpp"
 
@@ -9,63 +8,6 @@ namespace kiln::cli {
 namespace {
 
 constexpr std::string_view digits = "0123456789";
-
-MatmulProblem parse_matmul(std::string_view text) {
-  const std::vector<std::string_view> parts = split(text, ":");
-  if (parts.size() < 2 || parts.size() > 3) fail("expected a matmul such as 128x768:768x3072");
-  const MatmulProblem problem{parse_shape(parts[0]), parse_shape(parts[1])};
-  if (problem.left.size() < 2 || problem.left.size() != problem.right.size())
-    fail("the operands have {} and {} axes; expected the same number, 2 or more", problem.left.size(),
-         problem.right.size());
-  Dims result = problem.left;
-  result.back() = problem.right.back();
-  for (int axis = 0; axis < result.size() - 2; ++axis)
-    if (result[axis] == 1) result[axis] = problem.right[axis];
-  if (parts.size() == 3 && parse_shape(parts[2]) != result)
-    fail("the result is given as {}; expected {}", to_string(parse_shape(parts[2])), to_string(result));
-  return problem;
-}
-
-class Entries {
- public:
-  explicit Entries(std::string_view text) {
-    while (!text.empty()) {
-      const std::string key(text.substr(0, text.find_first_of(digits)));
-      const bool is_spatial = key.size() == 2 && std::string_view("ioksdp").find(key[0]) != std::string_view::npos &&
-                              std::string_view("dhw").find(key[1]) != std::string_view::npos;
-      if (!is_spatial && key != "g" && key != "mb" && key != "ic" && key != "oc")
-        fail("{:?} is not an entry of a descriptor; expected one such as mb1ic64ih56oc64oh56kh3ph1", key);
-      text.remove_prefix(key.size());
-      const std::string_view number = text.substr(0, text.find_first_not_of(digits));
-      if (number.empty()) fail("{} has no value", key);
-      values_[key] = parse_size(number);
-      // The bound keeps the products below from overflowing.
-      if (values_[key] > INT32_MAX) fail("{} is {}; expected at most {}", key, number, INT32_MAX);
-      text.remove_prefix(number.size());
-      if (text.starts_with('_')) text.remove_prefix(1);
-    }
-  }
-
-  bool has(const std::string& key) const { return values_.contains(key); }
-  int64_t get(const std::string& key, int64_t fallback) const { return has(key) ? values_.at(key) : fallback; }
-
-  int64_t positive(const std::string& key, int64_t fallback = 0) const {
-    if (get(key, fallback) == 0) fail("{} is missing or 0", key);
-    return get(key, fallback);
-  }
-
-  /// Whether anything about an axis differs from its default.
-  bool mention(const std::string& axis) const {
-    // Lists of poolings repeat a square's dilation, as in ih3kh3dh2dw2.
-    const int64_t gaps = get("d" + axis, 0);
-    const bool is_dilated = gaps != 0 && (axis != "w" || gaps != get("dh", 0));
-    return is_dilated || get("s" + axis, 1) != 1 ||
-           std::ranges::any_of(std::string_view("iokp"), [&](char kind) { return get(kind + axis, 0) != 0; });
-  }
-
- private:
-  std::map<std::string, int64_t> values_;
-};
 
 /// The entries that each spatial axis reads. One axis alone stands for those after it: a square or a cube.
 std::string_view axes_of(const Entries& entries) {
@@ -102,6 +44,70 @@ void add_axis(WindowProblem& problem, const Entries& entries, const std::string&
   problem.window.pad_after.push_back(after);
 }
 
+}  // namespace
+
+std::string_view without_name(std::string_view text) {
+  text = text.substr(0, text.find('n'));  // The name comes last, and no other entry has an n.
+  return text.substr(0, text.size() - text.ends_with('_'));
+}
+
+Entries::Entries(std::string_view text) {
+  while (!text.empty()) {
+    const std::string key(text.substr(0, text.find_first_of(digits)));
+    constexpr std::string_view counts[] = {"g", "mb", "ic", "oc", "ls", "l", "t", "sic", "slc", "dhc", "dic"};
+    const bool is_spatial = key.size() == 2 && std::string_view("ioksdp").find(key[0]) != std::string_view::npos &&
+                            std::string_view("dhw").find(key[1]) != std::string_view::npos;
+    // These fractions don't change a problem's time.
+    const bool is_fraction = key == "eps" || key == "alpha" || key == "beta" || key == "k";
+    if (!is_spatial && !is_fraction && std::ranges::count(counts, key) == 0)
+      fail("{:?} is not an entry of a descriptor; expected one such as mb1ic64ih56oc64oh56kh3ph1", key);
+    text.remove_prefix(key.size());
+    const std::string_view number = text.substr(0, text.find_first_not_of(is_fraction ? "0123456789.e-+" : digits));
+    if (number.empty()) fail("{} has no value", key);
+    values_[key] = is_fraction ? 0 : parse_size(number);
+    // The bound keeps a window's products from overflowing.
+    if (values_[key] > INT32_MAX) fail("{} is {}; expected at most {}", key, number, INT32_MAX);
+    text.remove_prefix(number.size());
+    if (text.starts_with('_')) text.remove_prefix(1);
+  }
+}
+
+int64_t Entries::positive(const std::string& key, int64_t fallback) const {
+  if (get(key, fallback) == 0) fail("{} is missing or 0", key);
+  return get(key, fallback);
+}
+
+bool Entries::mention(const std::string& axis) const {
+  // Lists of poolings repeat a square's dilation, as in ih3kh3dh2dw2.
+  const int64_t gaps = get("d" + axis, 0);
+  const bool is_dilated = gaps != 0 && (axis != "w" || gaps != get("dh", 0));
+  return is_dilated || get("s" + axis, 1) != 1 ||
+         std::ranges::any_of(std::string_view("iokp"), [&](char kind) { return get(kind + axis, 0) != 0; });
+}
+
+Dims Entries::image(char side) const {
+  Dims sizes;
+  if (mention("d") || mention("h") || mention("w"))
+    for (const char axis : axes_of(*this)) sizes.push_back(positive({side, axis}));
+  return sizes;
+}
+
+MatmulProblem parse_matmul(std::string_view text) {
+  const std::vector<std::string_view> parts = split(text, ":");
+  if (parts.size() < 2 || parts.size() > 3) fail("expected a matmul such as 128x768:768x3072");
+  const MatmulProblem problem{parse_shape(parts[0]), parse_shape(parts[1])};
+  if (problem.left.size() < 2 || problem.left.size() != problem.right.size())
+    fail("the operands have {} and {} axes; expected the same number, 2 or more", problem.left.size(),
+         problem.right.size());
+  Dims result = problem.left;
+  result.back() = problem.right.back();
+  for (int axis = 0; axis < result.size() - 2; ++axis)
+    if (result[axis] == 1) result[axis] = problem.right[axis];
+  if (parts.size() == 3 && parse_shape(parts[2]) != result)
+    fail("the result is given as {}; expected {}", to_string(parse_shape(parts[2])), to_string(result));
+  return problem;
+}
+
 WindowProblem parse_window(std::string_view text, bool deconvolution) {
   const Entries entries(text);
   WindowProblem problem{entries.positive("g", 1), entries.get("mb", 2), entries.positive("ic")};
@@ -111,16 +117,6 @@ WindowProblem parse_window(std::string_view text, bool deconvolution) {
          problem.groups);
   for (const char axis : axes_of(entries)) add_axis(problem, entries, {axis}, deconvolution);
   return problem;
-}
-
-}  // namespace
-
-std::variant<MatmulProblem, WindowProblem> parse_descriptor(std::string_view text, bool deconvolution) {
-  if (text.starts_with('-')) fail("benchdnn's options are not supported; expected a descriptor");
-  text = text.substr(0, text.find('n'));  // The name comes last, and no other entry has an n.
-  if (text.ends_with('_')) text.remove_suffix(1);
-  if (text.find_first_of(digits) == 0) return parse_matmul(text);
-  return parse_window(text, deconvolution);
 }
 
 }  // namespace kiln::cli

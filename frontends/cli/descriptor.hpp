@@ -2,8 +2,8 @@
 #pragma once
 
 #include <kiln/ops.hpp>
+#include <map>
 #include <string_view>
-#include <variant>
 
 namespace kiln::cli {
 
@@ -19,6 +19,26 @@ struct WindowProblem {
   Window window;
 };
 
-std::variant<MatmulProblem, WindowProblem> parse_descriptor(std::string_view text, bool deconvolution);
+/// A run of names and numbers, such as mb1ic64ih56.
+class Entries {
+ public:
+  explicit Entries(std::string_view text);
+
+  bool has(const std::string& key) const { return values_.contains(key); }
+  int64_t get(const std::string& key, int64_t fallback) const { return has(key) ? values_.at(key) : fallback; }
+  int64_t positive(const std::string& key, int64_t fallback = 0) const;
+  /// Whether anything about an axis differs from its default.
+  bool mention(const std::string& axis) const;
+  /// The spatial sizes of the input, 'i', or of the output, 'o'. There may be none.
+  Dims image(char side = 'i') const;
+
+ private:
+  std::map<std::string, int64_t> values_;
+};
+
+/// The functions below take a descriptor without its name.
+std::string_view without_name(std::string_view text);
+MatmulProblem parse_matmul(std::string_view text);
+WindowProblem parse_window(std::string_view text, bool deconvolution);
 
 }  // namespace kiln::cli

@@ -2,7 +2,7 @@
 #include <CLI/CLI.hpp>
 #include <cstdio>
 
-#include "commands.hpp"
+#include "problem.hpp"
 #include "text.hpp"
 
 namespace kiln::cli {
@@ -60,9 +60,14 @@ void add_run(CLI::App& app, RunCommand& command) {
 }
 
 void add_bench(CLI::App& app, BenchCommand& command) {
-  app.add_option("problems", command.problems,
-                 "benchdnn descriptors, such as mb1ic64ih56oc64oh56kh3ph1 and 128x768:768x3072, or files of them")
-      ->required();
+  auto* problems =
+      app.add_option("problems", command.problems,
+                     "benchdnn descriptors, such as mb1ic64ih56oc64oh56kh3ph1 and 128x768:768x3072, or batch files");
+  app.add_option("--replay", command.log, "Time the primitives in a log of ONEDNN_VERBOSE, beside their logged times")
+      ->type_name("LOG")
+      ->excludes(problems);
+  app.add_option("--driver", command.driver, "The benchdnn driver that the descriptors are for")
+      ->check(CLI::IsMember(std::vector<std::string>(drivers.begin(), drivers.end())));
   app.add_flag("--deconv", command.deconvolution, "The descriptors are deconvolutions");
   app.add_option("--pool", command.pooling, "What a descriptor with no oc does; avg_p counts the padding")
       ->check(CLI::IsMember({"max", "avg_np", "avg_p"}))
@@ -87,7 +92,7 @@ int execute(int argc, char** argv) {
   BenchCommand bench_command;
   add_run(*app.add_subcommand("run", "Run an ONNX model and time it"), run_command);
   add_model(*app.add_subcommand("explain", "Show an ONNX model's fused steps and their plans"), explain_command);
-  add_bench(*app.add_subcommand("bench", "Time convolutions, poolings and matrix products"), bench_command);
+  add_bench(*app.add_subcommand("bench", "Time single operators, or replay a log of oneDNN"), bench_command);
   app.add_subcommand("info", "Show what Kiln found on this machine");
   try {
     app.parse(argc, argv);

@@ -3,6 +3,7 @@
 #include <cctype>
 #include <cerrno>
 #include <charconv>
+#include <cmath>
 #include <fstream>
 #include <system_error>
 
@@ -49,6 +50,14 @@ int64_t parse_size(std::string_view text) {
   return size;
 }
 
+double parse_number(std::string_view text) {
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size() || !std::isfinite(number))
+    fail("{:?} is not a number", text);
+  return number;
+}
+
 Dims parse_shape(std::string_view text) {
   Dims shape;
   if (text.empty()) return shape;
@@ -62,6 +71,25 @@ std::string read_file(const std::filesystem::path& path) {
   for (char buffer[1 << 16]; file; bytes.append(buffer, file.gcount())) file.read(buffer, sizeof buffer);
   if (!file.eof()) fail("cannot read {:?}: {}", path.string(), std::generic_category().message(errno));
   return bytes;
+}
+
+std::vector<std::string> read_lines(const std::filesystem::path& path) {
+  const std::string bytes = read_file(path);
+  const size_t is_big_endian = bytes.starts_with("\xFE\xFF"), is_wide = is_big_endian || bytes.starts_with("\xFF\xFE");
+  std::vector<std::string> lines(1);
+  char before = 0;
+  for (size_t i = is_wide                             ? 2
+                  : bytes.starts_with("\xEF\xBB\xBF") ? 3
+                                                      : 0;
+       i + is_wide < bytes.size(); i += 1 + is_wide) {
+    const char letter = is_wide && bytes[i + 1 - is_big_endian] ? '?' : bytes[i + is_big_endian];
+    if (letter != '\r' && letter != '\n')
+      lines.back() += letter;
+    else if (letter == '\r' || before != '\r')
+      lines.emplace_back();
+    before = letter;
+  }
+  return lines;
 }
 
 void write_file(const std::filesystem::path& path, std::initializer_list<std::string_view> parts) {

@@ -28,10 +28,14 @@ std::string_view trim(std::string_view text);
 std::string lower_case(std::string text);
 /// A whole number that is not negative.
 int64_t parse_size(std::string_view text);
+/// A finite number.
+double parse_number(std::string_view text);
 /// Reads "1x3x224x224" or "1,3,224,224". An empty text is a scalar's shape.
 Dims parse_shape(std::string_view text);
 
 std::string read_file(const std::filesystem::path& path);
+/// The lines of a text in UTF-8 or, with a byte order mark, UTF-16. Of the latter, only ASCII is kept.
+std::vector<std::string> read_lines(const std::filesystem::path& path);
 void write_file(const std::filesystem::path& path, std::initializer_list<std::string_view> parts);
 
 }  // namespace kiln::cli

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <kiln/program.hpp>
 
+#include "api/planner.hpp"
 #include "api/stages.hpp"
 #include "api/views.hpp"
 #include "api/workspaces.hpp"
@@ -66,7 +67,8 @@ class Program::Impl {
     size_t bytes() const { return plan.bytes(); }
   };
 
-  Impl(const std::shared_ptr<ops::Network>& network, Device device, const CompileOptions& options)
+  Impl(const std::shared_ptr<ops::Network>& network, Device device, const CompileOptions& options,
+       const std::vector<int>& weights)
       : inputs(ports_of(*network, network->inputs)),
         outputs(ports_of(*network, network->outputs)),
         device(device),
@@ -76,7 +78,11 @@ class Program::Impl {
         target_(driver_ ? gpu::make_target(*driver_, options, cpu::make_target(options)) : cpu::make_target(options)),
         stages_(stages_of(*network)),
         network_(prepared(network)),
-        lowerer_(network_) {}
+        lowerer_(network_) {
+    lowerer_.weights = weights;
+  }
+
+  bool needs_elements(size_t input) const { return lowerer_.needs_elements(static_cast<int>(input)); }
 
   /// With no `given` outputs, the plan chooses their layouts.
   std::shared_ptr<const Planned> plan_for(Views views, const Views* given, const RunOptions& run_options) const {
@@ -297,8 +303,7 @@ class Program::Impl {
       last_copies.emplace_back(ops::Field::load(stage, type.shape), output);
       return stage;
     });
-    if (aliasing == Aliasing::same_elements && !is_safe_in_place(schedule, views, *given))
-      return make_plan(views, given, Aliasing::any, threads);
+
     for (const auto& [stage, output] : last_copies) schedule.buffers[stage.operands[0].buffer].is_kept = true;
     graph::fuse_steps(schedule, *target_);
     graph::relocate_copied_buffers(schedule);
@@ -306,8 +311,13 @@ class Program::Impl {
     if (threads > 1) graph::group_loops(schedule, *network_);
     for (const auto& [stage, output] : last_copies) schedule.store_into(stage, output);
     if (driver_) place_ports(schedule, views, given ? *given : Views(layouts));
-    return std::make_shared<const Planned>(
+    const bool in_place = aliasing == Aliasing::same_elements;
+    const std::vector<ops::Buffer> buffers = in_place ? schedule.buffers : std::vector<ops::Buffer>();
+    auto planned = std::make_shared<const Planned>(
         Planned{std::move(layouts), {std::move(schedule), *target_, threads, network_.get()}});
+    return in_place && !is_safe_in_place(planned->plan, buffers, views, *given)
+               ? make_plan(views, given, Aliasing::any, threads)
+               : planned;
   }
 
   const gpu::Driver* const driver_;
@@ -317,7 +327,7 @@ class Program::Impl {
   const std::unique_ptr<const graph::Target> target_;
   const std::unique_ptr<const Stages> stages_;
   const std::shared_ptr<const ops::Network> network_;
-  const graph::Lowerer lowerer_;
+  graph::Lowerer lowerer_;
 
   mutable Cache<Planned> plans_{plan_cache_bytes};
   mutable Workspaces workspaces_;
@@ -382,7 +392,9 @@ std::vector<StepInfo> Program::explain(Views inputs, const RunOptions& options) 
 
 namespace {
 
-Program compile_network(ops::Network& source, bool consume, Device device, const CompileOptions& options) {
+std::shared_ptr<const Program::Impl> compile_network(ops::Network& source, bool consume, Device device,
+                                                     const CompileOptions& options,
+                                                     const std::vector<int>& weights = {}) {
   if (is_host(device) && device.index != 0)
     unsupported("compile: the device is '{}', but there is one CPU", device.name());
   require(!source.outputs.empty(), "compile: the graph has no outputs");
@@ -390,21 +402,35 @@ Program compile_network(ops::Network& source, bool consume, Device device, const
   const FloatMode mode(false);
   const std::shared_ptr<ops::Network> network = graph::rewrite_patterns(source);
   if (consume) source = {};
-  return program_of(network, device, options);
+  return std::make_shared<const Program::Impl>(network, device, options, weights);
 }
 
 }  // namespace
 
 Program program_of(const std::shared_ptr<ops::Network>& network, Device device, const CompileOptions& options) {
-  return Program(std::make_shared<const Program::Impl>(network, device, options));
+  return Program(std::make_shared<const Program::Impl>(network, device, options, std::vector<int>()));
 }
 
 Program compile(const Graph& graph, Device device, const CompileOptions& options) {
-  return compile_network(*graph.network(), false, device, options);
+  return Program(compile_network(*graph.network(), false, device, options));
 }
 
 Program compile(Graph&& graph, Device device, const CompileOptions& options) {
-  return compile_network(*graph.network(), true, device, options);
+  return Program(compile_network(*graph.network(), true, device, options));
+}
+
+Planner make_planner(Graph&& graph, const CompileOptions& options, const std::vector<int>& weights) {
+  const auto program = compile_network(*graph.network(), true, Device::cpu(), options, weights);
+  for (int input : weights)
+    require(input >= 0 && input < std::ssize(program->inputs), "the weights include input {}, but there are {}", input,
+            program->inputs.size());
+  for (size_t i = 0; i < program->inputs.size(); ++i)
+    if (!program->has_stages() && program->needs_elements(i))
+      unsupported("a size depends on input '{}', so it can't be planned ahead", program->inputs[i].name);
+  return [program](Views inputs, Views outputs, Executor* executor) {
+    const auto planned = program->plan_for(inputs, &outputs, {.executor = executor});
+    return std::shared_ptr<const graph::Plan>(planned, &planned->plan);
+  };
 }
 
 }  // namespace kiln

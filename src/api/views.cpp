@@ -93,16 +93,39 @@ Aliasing aliasing_of(Views inputs, Views outputs, Key& key) {
   return worst;
 }
 
-bool is_safe_in_place(const ops::Schedule& schedule, Views inputs, Views outputs) {
-  if (schedule.steps.size() != 1 || outputs.size() != 1) return false;
-  const ops::Step& step = schedule.steps[0];
-  const auto in_step = [&](const ops::Access& input) {
-    if (input.buffer == ops::Access::no_buffer || schedule.buffers[input.buffer].kind != ops::Buffer::Kind::input)
-      return true;
-    return inputs[schedule.buffers[input.buffer].port].shape != outputs[0].shape ||
-           (input.offset == 0 && input.strides == step.outputs[0].strides);
+bool is_safe_in_place(const graph::Plan& plan, std::span<const ops::Buffer> buffers, Views inputs, Views outputs) {
+  using Kind = ops::Buffer::Kind;
+  const auto is_in = [&](const ops::Access& access, Kind kind, const View& memory) {
+    if (access.buffer < 0 || access.buffer >= std::ssize(buffers) || buffers[access.buffer].kind != kind) return false;
+    return Extent((kind == Kind::input ? inputs : outputs)[buffers[access.buffer].port]).overlaps(Extent(memory));
   };
-  return step.as<ops::Loops>() && !step.formula.has(expr::Op::load_at) && std::ranges::all_of(step.inputs, in_step);
+  for (const View& memory : outputs) {
+    bool is_written = false, is_safe = true;
+    for (size_t index = 0; index < plan.steps().size(); ++index) {
+      const ops::Step& step = plan.steps()[index];
+      const auto output =
+          std::ranges::find_if(step.outputs, [&](auto& access) { return is_in(access, Kind::output, memory); });
+      const bool writes = output != step.outputs.end();
+      const auto strides = [&](const ops::Access& access) {
+        return broadcast_strides(step.extents, access.strides, step.extents);
+      };
+      // Results for each row come with the pass that writes the elements, or before it.
+      const auto is_per_row = [&](const ops::Access& other) {
+        return &other == &*output || (step.reduced() && strides(other) == replaced(strides(other), step.reduced(), 0));
+      };
+      for (const ops::Source& source : step.sources)
+        is_safe &= !is_in(source, Kind::input, memory) || !(is_written || writes);
+      for (const ops::Access& input : step.inputs) {
+        if (!is_in(input, Kind::input, memory) || !(is_written || writes)) continue;
+        is_safe &= !is_written && (plan.routine(index).works_in_place || step.as<ops::Loops>()) &&
+                   !step.formula.has(expr::Op::load_at) && input.offset == output->offset &&
+                   strides(input) == strides(*output) && std::ranges::all_of(step.outputs, is_per_row);
+      }
+      is_written |= writes;
+    }
+    if (!is_safe) return false;
+  }
+  return true;
 }
 
 void check_view(std::string_view role, const Port& port, const View& view, Device device) {

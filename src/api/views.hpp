@@ -4,7 +4,7 @@
 #include <kiln/program.hpp>
 
 #include "base/cache.hpp"
-#include "ops/schedule.hpp"
+#include "graph/plan.hpp"
 
 namespace kiln {
 
@@ -34,7 +34,7 @@ enum class Aliasing : uint8_t { none, same_elements, any };
 Aliasing aliasing_of(Views inputs, Views outputs, Key& key);
 bool overlaps_any(const View& view, Views others);
 
-/// Whether the schedule is one map that reads inputs of the output's shape only where it writes.
-bool is_safe_in_place(const ops::Schedule& schedule, Views inputs, Views outputs);
+/// Whether each element of an input that is also an output is read for the last time before it is written.
+bool is_safe_in_place(const graph::Plan& plan, std::span<const ops::Buffer> buffers, Views inputs, Views outputs);
 
 }  // namespace kiln

@@ -15,6 +15,7 @@
 #include "expr/scalar.hpp"
 #include "graph/plan.hpp"
 #include "ops/sources.hpp"
+#include "ops/weights.hpp"
 
 namespace kiln::cpu {
 namespace {
@@ -135,6 +136,9 @@ void Legalizer::add_legal_steps(ops::Schedule& schedule, Step step) const {
   if (step.as<ops::ConvolutionWeights>()) return add_weight_sums(schedule, std::move(step), direct_arithmetic_);
   if (step.as<ops::AttentionGradient>()) return add_attention_gradient(schedule, std::move(step));
 
+  if ((step.as<ops::Matmul>() || step.as<ops::Convolution>()) && !step.sources[1].packed &&
+      follows_from_weights(schedule, step.sources[1]))
+    step.sources[1] = pack_weights(schedule, step, schedule.temporary(u8, {packed_bytes(step)}, {0}));
   if (step.as<ops::Attention>()) {
     for (Source& source : std::span(step.sources).first(3))
       if (!is_contiguous(source, step.extents.size() - 1))
@@ -163,7 +167,7 @@ void Legalizer::add_legal_steps(ops::Schedule& schedule, Step step) const {
 void Legalizer::use_winograd_if_quicker(ops::Schedule& schedule, Step& step) const {
   Source packed = step.sources[1];
   const bool constant = schedule.buffers[packed.buffer].packed;
-  const int tile = choose_winograd_tile(step, constant);
+  const int tile = choose_winograd_tile(step, constant || follows_from_weights(schedule, packed));
   if (tile == 0) return;
   const Dims shape = winograd_weights_shape(step, tile);
   if (!constant && transforms_weights_in_tasks(step, tile)) return step.sources.push_back({packed, shape});

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <fstream>
+#include <kiln/advanced.hpp>
 
 #include "base/errors.hpp"
 #include "base/settings.hpp"
@@ -24,6 +26,10 @@ ptrdiff_t rank_of(std::string_view level) {
   for (std::string_view name : levels) known += text("{}{}", known.empty() ? "" : ", ", name);
   invalid("KILN_ISA is '{}'; expected one of {}", level, known);
 }
+
+/// The rank that `limit_cpu_isa` asks for, until `detect` takes it.
+constexpr ptrdiff_t too_late = -1;
+std::atomic<ptrdiff_t> limit = levels.size() - 1;
 
 /// Linux lists the caches of one core. sysconf would add up the L3 slices of a whole AMD package.
 void read_caches(Machine& machine) {
@@ -51,7 +57,7 @@ Machine detect() {
   read_caches(machine);
 
   const std::string& cap = settings().isa;
-  const ptrdiff_t highest = rank_of(cap.empty() ? levels.back() : cap);
+  const ptrdiff_t highest = cap.empty() ? limit.exchange(too_late) : rank_of(cap);
   std::string_view isa;
   const vir::Target* target = nullptr;
 #if defined(__x86_64__)
@@ -91,3 +97,10 @@ const Machine& machine() {
 }
 
 }  // namespace kiln::cpu
+
+std::string_view kiln::cpu_isa() { return cpu::machine().isa; }
+
+bool kiln::limit_cpu_isa(std::string_view level) {
+  ptrdiff_t before = cpu::limit;
+  return before != cpu::too_late && cpu::limit.compare_exchange_strong(before, cpu::rank_of(level));
+}

@@ -87,6 +87,7 @@ ops::Schedule Lowerer::lower(Views inputs, const Place& place, std::vector<Dims>
     const ops::Access access = schedule.add_buffer(
         {.kind = ops::Buffer::Kind::input, .port = port, .is_fixed = port >= first_fixed_}, view.dtype, view.strides);
     state.field = std::make_unique<Field>(Field::load(access, view.shape));
+    if (std::ranges::count(weights, port)) schedule.weights.push_back(access.buffer);
     if (needs_elements(port)) state.elements = &state.computed.emplace(Tensor::copy_of(view));
   }
 

@@ -21,6 +21,8 @@ class Lowerer {
   using Place = std::function<ops::Access(ops::Schedule&, int output, const ops::TensorType&)>;
   ops::Schedule lower(Views inputs, const Place& place, std::vector<Dims>* orders = nullptr) const;
 
+  std::vector<int> weights;  ///< The inputs that become Schedule::weights.
+
  private:
   struct Facts {
     bool on_host = false;  ///< A size depends on its elements.

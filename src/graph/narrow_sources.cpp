@@ -31,7 +31,7 @@ struct Origin : Quantization {
 };
 
 Origin origin_of(const Value& value, int depth = 0) {
-  constexpr int most_views = 4;
+  constexpr int most_views = 6;
   const ops::Node node = value.network()->at(value.node());  // A copy, since nodes are added.
   std::vector<Value> inputs;
   for (int input : node.inputs) inputs.emplace_back(value.network(), input);

@@ -29,6 +29,8 @@ Plan::Plan(ops::Schedule schedule, const Target& target, int threads, const ops:
     }
   }
 
+  packing_ = ops::separate_packing(schedule);
+
   // A network repeats its layers, so most steps find their routine already built.
   std::unordered_multimap<int64_t, size_t> built;
   std::vector<bool> in_place;
@@ -39,7 +41,8 @@ Plan::Plan(ops::Schedule schedule, const Target& target, int threads, const ops:
         std::find_if(first, end, [&](const auto& entry) { return same_work(schedule.steps[entry.second], step); });
     calls_.push_back({same != end ? calls_[same->second].routine : target.build(step, threads)});
     if (same == end) built.emplace(hash, calls_.size() - 1);
-    if (threads > 1 && calls_.back().routine->threaded) threaded_steps_ += step.as<ops::Repeat>() ? 2 : 1;
+    if (threads > 1 && calls_.size() > packing_.steps && calls_.back().routine->threaded)
+      threaded_steps_ += step.as<ops::Repeat>() ? 2 : 1;
     in_place.push_back(calls_.back().routine->works_in_place);
     scratch_bytes_ = std::max(scratch_bytes_, calls_.back().routine->scratch_bytes * threads);
   }
@@ -91,10 +94,15 @@ void Plan::run(Views inputs, Views outputs, std::byte* workspace, Executor& exec
   run_as_team(executor, threads_, [&](Executor& team) { run_steps(inputs, outputs, workspace, team, profile); });
 }
 
+void Plan::pack(Views inputs, std::byte* workspace, Executor& executor) const {
+  for (size_t index = 0; index < packing_.steps; ++index) run_step(index, inputs, {}, workspace, executor);
+}
+
 void Plan::run_steps(Views inputs, Views outputs, std::byte* workspace, Executor& executor,
                      std::vector<StepInfo>* profile) const {
   if (!profile) {
-    for (size_t index = 0; index < calls_.size(); ++index) run_step(index, inputs, outputs, workspace, executor);
+    for (size_t index = packing_.steps; index < calls_.size(); ++index)
+      run_step(index, inputs, outputs, workspace, executor);
     return;
   }
   *profile = explain();

@@ -4,6 +4,7 @@
 
 #include "graph/target.hpp"
 #include "ops/network.hpp"
+#include "ops/weights.hpp"
 
 namespace kiln::graph {
 
@@ -24,6 +25,9 @@ class Plan {
   int64_t workspace_bytes() const { return arena_bytes_ + scratch_bytes_; }
   /// On the CPU.
   void run(Views inputs, Views outputs, std::byte* workspace, Executor& executor, std::vector<StepInfo>* profile) const;
+  /// With Schedule::weights, the steps that `run` leaves out. Both then take the packed block as one more input.
+  const ops::PackingSteps& packing() const { return packing_; }
+  void pack(Views inputs, std::byte* workspace, Executor& executor) const;
   std::vector<StepInfo> explain() const;
   /// About how much memory the plan itself holds.
   size_t bytes() const;
@@ -71,6 +75,7 @@ class Plan {
 
   const ops::Network* network_;
   int threads_, threaded_steps_ = 0;
+  ops::PackingSteps packing_;
   std::vector<ops::Step> steps_;
   std::vector<Call> calls_;
   std::vector<Location> locations_;

@@ -5,6 +5,7 @@
 #include "ops/quantization.hpp"
 #include "ops/rows.hpp"
 #include "ops/sources.hpp"
+#include "ops/weights.hpp"
 
 namespace kiln {
 namespace ops {
@@ -86,7 +87,8 @@ Field MatrixProduct::lower(const Lowering& lowering) const {
   const Source b = over_batch(schedule.source(lowering.field(1)), batch_of(shape));
   // One row times unpacked columns is a list of dot products, each over contiguous memory. A loop packs them.
   const bool one_row_each = element_count(shape) == element_count(lowering.field(1).shape) / a.shape.back();
-  if (!b.packed && !schedule.buffers[b.buffer].is_fixed && one_row_each && b.strides[shape.size() - 2] == 1)
+  if (!b.packed && !schedule.buffers[b.buffer].is_fixed && one_row_each && b.strides[shape.size() - 2] == 1 &&
+      !follows_from_weights(schedule, b))
     return as_reduction(lowering);
   return schedule.add_nest({Matmul{}, shape, {a, b}}, dtype, identity_order(shape.size()));
 }
@@ -130,7 +132,8 @@ Field CodedProduct::lower(const Lowering& lowering) const {
   }
   // Packing on each run costs more than decoding for each of a few rows.
   constexpr int64_t few_rows = 4;
-  if (!step.sources[1].packed && depth % coding_.group == 0 &&
+  const bool packs_ahead = follows_from_weights(lowering.schedule, step.sources[1]) && weights_use(lowering.arguments);
+  if (!step.sources[1].packed && !packs_ahead && depth % coding_.group == 0 &&
       element_count(shape) <= few_rows * (element_count(lowering.field(1).shape) / depth))
     return as_reduction(step, dtype);
   return lowering.schedule.add_nest(std::move(step), dtype, identity_order(shape.size()));

@@ -1,10 +1,12 @@
 import os
+import re
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pytest
+from onednn import Library
 
 REPOSITORY = Path(__file__).parents[2]
 BUILD_FOLDER = Path(os.environ.get("KILN_BUILD_DIR", REPOSITORY / "build")).resolve()
@@ -57,3 +59,23 @@ def device(request: pytest.FixtureRequest) -> str:
     if request.param not in kiln.devices():
         pytest.skip(kiln.system_info()[request.param])
     return request.param
+
+
+@pytest.fixture(scope="session")
+def onednn_paths(build_folder: Path) -> tuple[Path, Path]:
+    """Of the stand-in and of the real library, which lies beside the headers that the build found."""
+    ours = build_folder / "lib" / "kiln" / "libdnnl.so.3"
+    if not ours.exists():
+        pytest.skip("the build found no oneDNN")
+    headers = re.search(r"^ONEDNN_INCLUDE_DIR:PATH=(.*)", (build_folder / "CMakeCache.txt").read_text(), re.MULTILINE)
+    return ours, next(Path(headers[1]).parent.glob("lib*/**/libdnnl.so.3"))
+
+
+@pytest.fixture(scope="session")
+def ours(onednn_paths: tuple[Path, Path]) -> Library:
+    return Library(onednn_paths[0])
+
+
+@pytest.fixture(scope="session")
+def real(onednn_paths: tuple[Path, Path]) -> Library:
+    return Library(onednn_paths[1])

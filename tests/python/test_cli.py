@@ -235,3 +235,52 @@ def test_bench_file(kiln: Kiln) -> None:
     printed = kiln("bench", "shapes", status=1)
     assert re.findall(r"-> (\[.*?\])", printed) == ["[2, 4]", "[1, 2, 3]"]
     assert 'shapes:4: "bad"' in printed
+
+
+def test_batch_files(kiln: Kiln) -> None:
+    Path("conv").mkdir()
+    Path("conv/shapes").write_text('mb9ic4ih6oc8kh3n"one"\nmb9ic4ih6oc2kh3n"two"\n')
+    batch = """--reset --mb=1 --skip-impl=ref
+        --dir=FWD_B --dt=bf16,u8:s8:u8 --attr-post-ops=sum+\\
+            relu:0.5 --match=.*one.* --batch=shapes
+        --reset --dir=BWD_D,BWD_WB --stag=abx --match=two --batch=shapes
+        --batch=absent --batch=all
+        --eltwise --alg=gelu_erf 5x7"""
+    Path("conv/all").write_text(batch, encoding="utf-16")
+    printed = kiln("bench", "conv/all", status=1)
+    assert re.findall(r"-> (\[.*?\])", printed) == ["[1, 8, 4, 4]"] * 2 + ["[9, 2, 4, 4]"] * 2 + ["[5, 7]"]
+    for expected in [
+        "--dt=u8:s8:u8",
+        "leaky_relu",
+        "gelu",
+        "--skip-impl is ignored",
+        'no file "absent"',
+        "includes itself",
+    ]:
+        assert expected in printed
+
+
+LOG = """\
+onednn_verbose,v1,info,cpu,runtime:OpenMP,nthr:4
+epoch 1: onednn_verbose,v1,primitive,exec,cpu,matmul,brg,undef,src:f32::blocked:ab::f0 wei:f32::blocked:ba::f0 \
+dst:f32::blocked:ab::f0,attr-post-ops:eltwise_relu,,4x8:8x2,2
+loss, accuracy
+onednn_verbose,v1,1693533460229.4,primitive,exec,cpu,matmul,brg,undef,src:f32::blocked:ab::f0 wei:f32::blocked:ba::f0 \
+dst:f32::blocked:ab::f0,attr-post-ops:eltwise_relu,,4x8:8x2,4
+onednn_verbose,primitive,create:cache_miss,cpu,reorder,jit,undef,src_f32::blocked:ab:f0 dst_s8::blocked:ba:f0,,,4x8,9
+dnnl_verbose,exec,cpu,reorder,jit,undef,src_f32::blocked:ab:f0 dst_s8::blocked:ba:f0,,,4x8,1
+onednn_verbose,v1,primitive,exec,gpu:0,reorder,jit,undef,src:f32::blocked:ab::f0 dst:f32::blocked:ba::f0,,,4x8,1
+onednn_verbose,v1,primitive,exec,cpu,sdpa,ref,undef,src:f32::blocked:ab::f0,,,4x8,1
+onednn_verbose,v1,primitive,exec,cpu,convolu"""
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r"), ("utf-16", "\r\n")])
+def test_replay(kiln: Kiln, encoding: str, newline: str) -> None:
+    Path("log").write_text(LOG, encoding=encoding, newline=newline)
+    printed = kiln("bench", "--replay", "log")
+    rows = re.findall(r"(\d+) +([\d.]+ ms) .*x  (\w+)", printed)
+    assert rows == [("2", "3.00 ms", "matmul"), ("1", "1.00 ms", "reorder"), ("3", "7.00 ms", "in")]
+    for expected in ["4 thread", "3 line(s) were not", "ran on the gpu:0", "sdpa 4x8", "cut short"]:
+        assert expected in printed
+    Path("log").write_text("nothing")
+    assert "ONEDNN_VERBOSE=1" in kiln("bench", "--replay", "log", status=1)
