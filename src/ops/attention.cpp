@@ -24,6 +24,14 @@ Dims batch_beside(const Dims& q, const Dims& shape) {
 
 }  // namespace
 
+Step* find_same(Schedule& schedule, const Step& step) {
+  const auto is_same_source = [](const Source& a, const Source& b) { return a == b && a.shape == b.shape; };
+  const auto found = std::find_if(schedule.steps.rbegin(), schedule.steps.rend(), [&](const Step& other) {
+    return other.nest == step.nest && std::ranges::equal(other.sources, step.sources, is_same_source);
+  });
+  return found == schedule.steps.rend() ? nullptr : &*found;
+}
+
 double default_scale(const Dims& q) { return 1 / std::sqrt(static_cast<double>(std::max<int64_t>(q.back(), 1))); }
 
 Dims order_like(const Source& source) {
@@ -125,10 +133,18 @@ Step ScaledAttention::step(const Lowering& lowering) const {
   return step;
 }
 
+Step& ScaledAttention::scheduled_step(const Lowering& lowering) const {
+  const Step wanted = step(lowering);
+  // A cache may have changed since.
+  if (Step* same = nest_.cached ? nullptr : find_same(lowering.schedule, wanted)) return *same;
+  lowering.schedule.add_nest(wanted, lowering.arguments[0].dtype, order_like(wanted.sources[0]));
+  return lowering.schedule.steps.back();
+}
+
 Field ScaledAttention::lower(const Lowering& lowering) const {
   if (positions_of(lowering.arguments[2].shape) == 0) return lowering.filled(0);
-  const Step nest = step(lowering);
-  Field field = lowering.schedule.add_nest(nest, lowering.result.dtype, order_like(nest.sources[0]));
+  const Step& nest = scheduled_step(lowering);
+  Field field = Field::load(nest.outputs[0], nest.extents);
   return lowering.schedule.reshaped(field, lowering.result.shape);
 }
 

@@ -18,12 +18,17 @@ class ScaledAttention final : public Operator {
 
   /// The nest with its extents and sources, for arguments that have keys. Grouped heads are two axes of it.
   Step step(const Lowering& lowering) const;
+  /// The same in the schedule, with its output. It is added unless another node has done so.
+  Step& scheduled_step(const Lowering& lowering) const;
 
  private:
   Attention nest_;
   bool default_scale_;
   int sources_;
 };
+
+/// The step that has the same nest and sources, if there is one.
+Step* find_same(Schedule& schedule, const Step& step);
 
 inline int64_t positions_of(const Dims& shape) { return shape[shape.size() - 2]; }
 double default_scale(const Dims& q);

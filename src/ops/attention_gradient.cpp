@@ -13,14 +13,6 @@ namespace {
 
 using Forward = std::shared_ptr<const ScaledAttention>;
 
-Step* find_same(Schedule& schedule, const Step& step) {
-  const auto is_same_source = [](const Source& a, const Source& b) { return a == b && a.shape == b.shape; };
-  const auto found = std::find_if(schedule.steps.rbegin(), schedule.steps.rend(), [&](const Step& other) {
-    return other.nest == step.nest && std::ranges::equal(other.sources, step.sources, is_same_source);
-  });
-  return found == schedule.steps.rend() ? nullptr : &*found;
-}
-
 /// Inputs: the attention's.
 class LogSumExp final : public Operator {
  public:
@@ -36,11 +28,8 @@ class LogSumExp final : public Operator {
   Field lower(const Lowering& lowering) const override {
     Schedule& schedule = lowering.schedule;
     if (positions_of(lowering.arguments[2].shape) == 0) return lowering.filled(-INFINITY);
-    const Step wanted = forward_->step(lowering);
-    const int last = wanted.extents.size() - 1;
-    if (!find_same(schedule, wanted))
-      schedule.add_nest(wanted, lowering.arguments[0].dtype, order_like(wanted.sources[0]));
-    Step& step = *find_same(schedule, wanted);
+    Step& step = forward_->scheduled_step(lowering);
+    const int last = step.extents.size() - 1;
     const Dims per_query = replaced(step.extents, 1U << last, 1);
     if (step.outputs.size() == 1)
       step.outputs.emplace_back(schedule.temporary(f32, per_query, identity_order(last + 1))).strides.back() = 0;

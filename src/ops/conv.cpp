@@ -90,6 +90,15 @@ Window checked_window(const Value& x, const Value& weights, const Window& window
   return completed(window, kernel_of(shape));
 }
 
+void make_depthwise_if_quicker(Value& x, const Dims& weights, int64_t& groups) {
+  const int64_t outputs = weights[0], multiplier = outputs / groups;
+  if (groups == 1 || x.shape()[1] != groups || weights[1] != 1 || multiplier <= 1 || multiplier >= 8) return;
+  const Tensor repeats(s32, {outputs});
+  for (int64_t i = 0; i < outputs; ++i) repeats.data<int32_t>()[i] = static_cast<int32_t>(i / multiplier);
+  x = gather(x, x.graph().constant(repeats), 1);
+  groups = outputs;
+}
+
 std::shared_ptr<const Conv> Conv::mixed(DType result, int zero_point) const {
   const auto copy = std::make_shared<Conv>(*this);
   copy->result_ = result;
@@ -148,15 +157,7 @@ Value conv(const Value& x, const Value& weights, const Value& bias, const Window
     if (bias) inputs.push_back(ops::along_channels(bias, x.rank(), "the bias"));
     return checked;
   });
-  const Dims shape = weights.shape();
-  if (const int64_t multiplier = shape[0] / groups;
-      groups > 1 && x.shape()[1] == groups && shape[1] == 1 && multiplier > 1 && multiplier < 8) {
-    // Too few outputs for each input to fill a vector: repeat the inputs, and it is depthwise.
-    const Tensor repeats(s32, {shape[0]});
-    for (int64_t i = 0; i < shape[0]; ++i) repeats.data<int32_t>()[i] = static_cast<int32_t>(i / multiplier);
-    inputs[0] = gather(x, x.graph().constant(repeats), 1);
-    groups = shape[0];
-  }
+  ops::make_depthwise_if_quicker(inputs[0], weights.shape(), groups);
   return ops::add_node<ops::Conv>(inputs, complete, groups, false);
 }
 

@@ -34,6 +34,9 @@ inline Dims kernel_of(const Dims& weights) { return subrange(weights, 2, weights
 /// convolution which takes y's shape to x's.
 void set_transposed_gradient(const Value& y, const std::vector<Value>& inputs, const Window& window, int64_t groups);
 
+/// Where each input has too few outputs to fill a vector, repeats the inputs, so that each output is a group.
+void make_depthwise_if_quicker(Value& x, const Dims& weights, int64_t& groups);
+
 /// Checks the shapes, and completes the window.
 Window checked_window(const Value& x, const Value& weights, const Window& window, int64_t groups);
 

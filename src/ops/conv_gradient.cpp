@@ -162,8 +162,10 @@ Value conv_weights_gradient(const Value& dy, const Value& x, const Dims& kernel,
             "the channels of dy {} and x {} do not divide into {} groups", dy.shape(), x.shape(), groups);
     return checked;
   });
-  return ops::add_node<ops::ConvWeightsGradient>({dy, x}, complete,
-                                                 joined({dy.shape()[1], x.shape()[1] / groups}, kernel), groups);
+  const Dims weights = joined({dy.shape()[1], x.shape()[1] / groups}, kernel);
+  Value image = x;
+  ops::make_depthwise_if_quicker(image, weights, groups);
+  return ops::add_node<ops::ConvWeightsGradient>({dy, image}, complete, weights, groups);
 }
 
 }  // namespace kiln

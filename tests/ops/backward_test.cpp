@@ -191,9 +191,10 @@ TEST(AttentionGradient, LargeSequences) {
 
 TEST(AttentionGradient, ResultsShareTheirSteps) {
   Graph graph;
-  const Value q = graph.input("q", f32, {2, 40, 16}), dy = graph.input("dy", f32, {2, 40, 16}), y = attention(q, q, q);
-  const AttentionGradients by = attention_gradients(q, q, q, y, attention_log_sum_exp(q, q, q), dy);
-  graph.output(by.q + by.k + by.v);
+  const Value q = graph.input("q", f32, {2, 40, 16}), dy = graph.input("dy", f32, {2, 40, 16}),
+              log_sum = attention_log_sum_exp(q, q, q), y = attention(q, q, q);
+  const AttentionGradients by = attention_gradients(q, q, q, y, log_sum, dy);
+  graph.output(by.q + by.k + by.v + unsqueeze(attention_log_sum_exp(q, q, q), {2}));
   const std::vector<View> views(2, view(nullptr, f32, {2, 40, 16}));
   EXPECT_EQ(std::ranges::count(compile(graph, Device::cpu()).explain(views), "attention", &StepInfo::nest), 2);
 }

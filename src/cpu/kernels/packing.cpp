@@ -102,10 +102,17 @@ class Packer {
 
  private:
   /// Cuts a field's columns into panels. `inner` has the strides of the axes that stand for the depth.
-  void store(const Field& field, DType type, int64_t at, const Dims& inner) {
+  void store(Field field, DType type, int64_t at, const Dims& inner) {
     const int last = field.shape.size() - 1;
     const int64_t lanes = arithmetic_.lanes(), columns = field.shape[last], tail = columns % lanes;
-    const Dims rows = subrange(field.shape, 0, last), strides = joined(panels_.strides, inner);
+    const Dims rows = subrange(field.shape, 0, last);
+    Dims strides = joined(panels_.strides, inner);
+    // Flipped taps are read forwards and written backwards, which lets the copy transpose them in registers.
+    for (int axis = 0; axis < last; ++axis) {
+      if (field.operands[0].strides[axis] >= 0) continue;
+      field.slice(axis, rows[axis] - 1, rows[axis], -1);
+      at += (rows[axis] - 1) * std::exchange(strides[axis], -strides[axis]);
+    }
     Field whole = field;
     whole.slice(last, 0, columns - tail);
     whole.reshape(joined(rows, {columns / lanes, lanes}));

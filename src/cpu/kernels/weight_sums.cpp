@@ -86,7 +86,8 @@ Blocking::Blocking(const ops::Step& step, bool direct_arithmetic)
     output_block = even_block(outputs, taps > 1 ? 128 : 512, 4 * lanes);
     input_block = even_block(inputs, taps > 1 ? std::min<int64_t>(cached / (taps * output_block), 256) : 512, lanes);
   }
-  const int64_t channels = output_block + (is_channelwise ? output_block : input_block);
+  const int64_t channels =
+      output_block + (is_channelwise ? output_block : input_block) * std::min(element_count(geometry.strides), taps);
   int64_t wanted = in_place[1] ? 1024 : std::clamp<int64_t>(cached * 2 / 3 / channels, 64, 512);
   // One tap uses each copy so little that it pays to have large blocks, whose sums then wait in the last cache.
   if (taps == 1 && !is_channelwise) wanted = std::max<int64_t>(wanted, 320);
@@ -99,7 +100,7 @@ Blocking::Blocking(const ops::Step& step, bool direct_arithmetic)
   }
   double volume = 1;
   for (int64_t size : span_of(box)) volume *= static_cast<double>(size);
-  by_taps = volume >= static_cast<double>(taps * element_count(box));
+  by_taps = taps == 1 || volume > static_cast<double>(taps * element_count(box));
   if (by_taps && is_channelwise) in_place[1] = true, by_taps = false;
 }
 
@@ -148,7 +149,7 @@ class WeightSums final : public TaskRoutine {
       : step_(step),
         cut_(step_, direct_arithmetic, threads),
         bytes_(size_of(cut_.type)),
-        joins_taps_(!cut_.is_channelwise && !cut_.by_taps && cut_.inputs < machine().lanes() &&
+        joins_taps_(!cut_.is_channelwise && !cut_.by_taps && !cut_.by_winograd && cut_.inputs < machine().lanes() &&
                     cut_.inputs == cut_.input_block && cut_.geometry.dilations.back() == 1),
         dy_(step.sources[0], ones(), cut_.box, cut_.in_place[0] ? 0 : padded(cut_.output_block), cut_.type),
         x_(step.sources[1], cut_.by_taps ? joined({1}, cut_.geometry.strides) : ones(), cut_.span_of(cut_.box),
@@ -200,7 +201,7 @@ class WeightSums final : public TaskRoutine {
   std::string plan() const override {
     if (cut_.is_channelwise)
       return text("channel lanes, blocks of {} channels and {} pixels", cut_.output_block, element_count(cut_.box));
-    return text("{}, blocks of {} by {} channels, {}", Tiling::choose(cut_.input_block, cut_.output_block).name(),
+    return text("{}, blocks of {} by {} channels, {}", tiling_of(cut_.output_block, cut_.input_block).name(),
                 cut_.output_block, cut_.input_block,
                 cut_.by_winograd ? "Winograd F(4, 3)" : text("{} pixels", element_count(cut_.box)));
   }
@@ -217,6 +218,10 @@ class WeightSums final : public TaskRoutine {
     Box dy, x;
   };
 
+  int64_t joined_taps() const { return joins_taps_ ? cut_.geometry.kernel.back() : 1; }
+  Tiling tiling_of(int64_t outputs, int64_t inputs) const {
+    return Tiling::choose(inputs * joined_taps(), outputs, false, 1, {cut_.type, cut_.type});
+  }
   Dims ones() const { return Dims::filled(cut_.box.size(), 1); }
   int64_t padded(int64_t channels) const { return odd_lines(channels * bytes_) / bytes_; }
 
@@ -273,8 +278,8 @@ class WeightSums final : public TaskRoutine {
 
   /// Each round stages x once: for a box, or for one tap of it. Its first tiles fetch the next round's pixels.
   void sum_by_products(const Task& task) const {
-    const int64_t rounds = cut_.by_taps ? cut_.taps : 1, joined_taps = joins_taps_ ? cut_.geometry.kernel.back() : 1;
-    const Tiling tiling = Tiling::choose(task.inputs * joined_taps, task.outputs, false, 1, {cut_.type, cut_.type});
+    const int64_t rounds = cut_.by_taps ? cut_.taps : 1;
+    const Tiling tiling = tiling_of(task.outputs, task.inputs);
     Dims tap_steps = subrange(x_.strides, 1, x_.strides.size());
     for (int axis = 0; axis < tap_steps.size(); ++axis)
       tap_steps[axis] *= cut_.by_taps ? 0 : cut_.geometry.dilations[axis];
@@ -295,7 +300,7 @@ class WeightSums final : public TaskRoutine {
       std::span<ImageStage::Column> unfetched(columns.list.data(), columns.count);
       const int64_t width = width_of(own.dy.extents),
                     rows_a_tile = element_count(own.dy.extents) / width * (width / TileKernelSpec::unroll);
-      for (int64_t tap = round % rounds; tap < round % rounds + cut_.taps / rounds; tap += joined_taps) {
+      for (int64_t tap = round % rounds; tap < round % rounds + cut_.taps / rounds; tap += joined_taps()) {
         const Dims index = index_at(tap, cut_.geometry.kernel);
         run_tiles(*product, tiling, x + offset_of(index, tap_steps) * bytes_, dy,
                   task.scratch + sums_at_ + offset_of(joined({0, 0}, index), sums_strides_) * bytes_, unfetched,
@@ -398,7 +403,7 @@ void use_weight_sums_if_quicker(ops::Step& step) {
       a.strides[last - 1] != 1 || b.strides[last] != 1 || std::min(rows, columns) < machine().lanes() || depth < 128)
     return;
   // Where each element is used this often, whole copies of the operands are as good as free.
-  if (rows * columns >= 256 * (rows + columns)) return;
+  if (rows * columns >= 192 * (rows + columns)) return;
   step.nest = ops::ConvolutionWeights{{{1}, {1}, {1}, {0}}};
   step.extents = {columns, rows, 1};
   step.sources = {{{b.buffer, f32, b.offset, {0, 1, b.strides[last - 1]}}, {1, columns, depth}},
