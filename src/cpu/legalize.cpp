@@ -167,10 +167,11 @@ void Legalizer::add_legal_steps(ops::Schedule& schedule, Step step) const {
 void Legalizer::use_winograd_if_quicker(ops::Schedule& schedule, Step& step) const {
   Source packed = step.sources[1];
   const bool constant = schedule.buffers[packed.buffer].packed;
-  const int tile = choose_winograd_tile(step, constant || follows_from_weights(schedule, packed));
+  const bool is_kept = constant || follows_from_weights(schedule, packed);
+  const int tile = choose_winograd_tile(step, is_kept);
   if (tile == 0) return;
   const Dims shape = winograd_weights_shape(step, tile);
-  if (!constant && transforms_weights_in_tasks(step, tile)) return step.sources.push_back({packed, shape});
+  if (!is_kept && transforms_weights_in_tasks(step, tile)) return step.sources.push_back({packed, shape});
   if (!constant) {
     step.sources.push_back({schedule.temporary(f32, shape, identity_order(shape.size())), shape, true});
     return transform_weights(schedule, packed, tile, step.sources.back());

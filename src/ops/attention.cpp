@@ -187,7 +187,7 @@ Value add_attention(const Value& q, const Value& k, const Value& v, const Attent
 }  // namespace ops
 
 Value attention(const Value& q, const Value& k, const Value& v, const AttentionOptions& options) {
-  const Value output = ops::add_attention(q, k, v, options, {});
+  Value output = ops::add_attention(q, k, v, options, {});
   AttentionOptions unmasked = options;
   unmasked.mask = {};
   ops::set_gradient({output}, {q, k, v, options.mask},

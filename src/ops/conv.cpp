@@ -199,9 +199,8 @@ Value conv_transpose(const Value& x, const Value& weights, const Value& bias, co
     const Value part = ops::phase_of(x, swapped, shaped_bias, complete, groups, excess, phase);
     inputs.push_back(part ? part : bias ? shaped_bias : x.graph().scalar(0, x.dtype()));
   } while (next_index(phase, complete.strides));
-  const Value y = inputs.size() == 2
-                      ? inputs[1]
-                      : ops::add_node<ops::Interleave>(inputs, complete.strides, excess, groups * shape[1]);
+  Value y = inputs.size() == 2 ? inputs[1]
+                               : ops::add_node<ops::Interleave>(inputs, complete.strides, excess, groups * shape[1]);
   complete.padding = Window::Padding::given;
   for (int axis = 0; axis < output_padding.size(); ++axis) complete.pad_after[axis] -= output_padding[axis];
   ops::set_transposed_gradient(y, {x, weights, shaped_bias}, complete, groups);

@@ -142,9 +142,9 @@ Value conv_data_gradient(const Value& dy, const Value& weights, const Value& x, 
                            ? image[axis + 2] + inner.pad_after[axis] - 1 -
                                  placement.geometry.source_index(axis, placement.outputs[axis] - 1, shape[axis + 2] - 1)
                            : complete.strides[axis] - 1);
-    const Value dx = conv_transpose(dy, weights, {}, inner, groups, unread);
+    Value dx = conv_transpose(dy, weights, {}, inner, groups, unread);
     if (is_exact) return dx;
-    const Value cropped = ops::add_node<ops::CropToImage>({dx, dy, x}, complete, shape, groups);
+    Value cropped = ops::add_node<ops::CropToImage>({dx, dy, x}, complete, shape, groups);
     ops::set_transposed_gradient(cropped, {dy, weights, {}}, complete, groups);
     return cropped;
   });

@@ -175,7 +175,7 @@ class WeightSums final : public TaskRoutine {
     do line_offsets_.push_back(offset_of(line, steps) * bytes_);
     while (next_index(line, subrange(cut_.box, 0, line.size())));
     tasks = step.extents[0] * element_count(cut_.blocks());
-    threaded = wanted_tasks(static_cast<double>(element_count(step.extents) / step.extents[0]) *
+    threaded = wanted_tasks(static_cast<double>(element_count(without(step.extents, 1U))) *
                                 static_cast<double>(element_count(cut_.pixels)) / (2 * machine().lanes()),
                             threads) > 1;
   }
