@@ -88,7 +88,7 @@ class KILN_API Program {
   std::vector<Tensor> run(Views inputs) const { return run_with(inputs, {}); }
   std::vector<Tensor> run_with(Views inputs, const RunOptions& options) const;
 
-  /// These read an input's elements only if a size depends on them; otherwise its data may be null.
+  /// An input's data may be null here, unless a size depends on it or the program has segments (docs/control.md).
   std::vector<Dims> output_shapes(Views inputs) const;
   /// For each output, the order of its axes in memory, outermost first, in which it is cheapest to write.
   std::vector<Dims> output_orders(Views inputs) const;

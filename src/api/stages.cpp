@@ -20,7 +20,7 @@ std::vector<View> views_of(Tensors tensors) { return {tensors.begin(), tensors.e
 
 Tensor on_host(const Tensor& tensor, const RunOptions& options) {
   if (is_host(tensor.view().device) && tensor.strides() == row_major_strides(tensor.shape())) return tensor;
-  const Tensor row_major(tensor.dtype(), tensor.shape());
+  Tensor row_major(tensor.dtype(), tensor.shape());
   copy(tensor, row_major, is_host(tensor.view().device) ? nullptr : options.queue);
   return row_major;
 }
@@ -74,7 +74,7 @@ Work branch_work(const Program& if_true, const Program& if_false) {
 Tensor stacked(const std::vector<Tensor>& turns, const Port& port, Device device, void* queue) {
   Dims shape = turns.empty() ? port.shape : turns[0].shape();
   std::ranges::replace(shape, dynamic, 0);
-  const Tensor whole(port.dtype, joined({std::ssize(turns)}, shape), device);
+  Tensor whole(port.dtype, joined({std::ssize(turns)}, shape), device);
   View entry{whole.data(), port.dtype, shape, row_major_strides(shape), device};
   for (const Tensor& turn : turns) {
     require(turn.shape() == shape, "loop: an output is {} at one turn and {} at another", shape, turn.shape());

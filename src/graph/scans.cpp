@@ -143,8 +143,9 @@ void prepare_scans(ops::Network& network, const Target& target, int threads) {
   std::map<int, std::set<int>> wanted;
   for (const ops::Node& node : network.nodes)
     if (const auto* part = node.as<ops::Part>()) wanted[node.inputs[0]].insert(part->index);
-  for (const auto& [id, parts] : wanted) {
-    ops::Node& node = network.nodes[id];
+  for (const auto& entry : wanted) {
+    ops::Node& node = network.nodes[entry.first];
+    const std::set<int>& parts = entry.second;
     const auto* scan = node.as<ops::ScanLoop>();
     if (!scan) continue;
     const ops::ScanLoop::Form form = scan->form;
@@ -157,7 +158,7 @@ void prepare_scans(ops::Network& network, const Target& target, int threads) {
     node.op = node.blamed([&] {
       const std::shared_ptr<ops::Network> body = rewrite_patterns(original);
       prepare_constants(*body, target, threads);
-      return std::make_shared<const PreparedScan>(body, form, wanted.at(id), target);
+      return std::make_shared<const PreparedScan>(body, form, parts, target);
     });
   }
 }

@@ -42,7 +42,7 @@ Value single(const Value& x, DType dtype, std::string_view argument) {
 
 /// Sends `grad` to the operator's own rule, or its refusal. Otherwise the parts would pass for constants.
 Values add_with_rule(const std::shared_ptr<const Bundle>& op, const Values& inputs) {
-  const Values parts = add_bundle(op, inputs);
+  Values parts = add_bundle(op, inputs);
   set_gradient(parts, inputs, [op](const Backward& backward) { return op->gradient(backward); });
   return parts;
 }

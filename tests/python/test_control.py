@@ -44,6 +44,20 @@ def test_scan_checks_indices_at_every_turn(jit, normal):
         total(ids)
 
 
+def test_a_scan_reads_sizes_from_outside(normal):
+    graph = kiln.Graph()
+    x, count = graph.input("x", kiln.f32, [None, None]), graph.input("count", kiln.s64, [1])
+    half = x.shape[1] // 2
+    _, outputs = kiln.scan(lambda _, row: ([], [row[0][:half], kiln.expand(row[0][:1], count)]), [], [x])
+    for output in outputs:
+        graph.output(output)
+    program = kiln.compile(graph)
+    for given, times in [(normal(3, 8), 2), (normal(5, 3), 2), (normal(5, 3), 4)]:
+        halves, firsts = program.run([given, np.array([times])])
+        assert_array_equal(halves, given[:, : given.shape[1] // 2], strict=True)
+        assert_array_equal(firsts, given[:, :1].repeat(times, 1), strict=True)
+
+
 def test_nested_scans_have_a_gradient(normal):
     def decayed(x, rate):
         def row(states, slices):
