@@ -69,7 +69,7 @@ def test_node(case: Path) -> None:
 
 
 def test_enough_cases_must_pass() -> None:
-    assert sum(is_claimed(case, onnx.load(case / "model.onnx")) for case in CASES) >= 1360
+    assert sum(is_claimed(case, onnx.load(case / "model.onnx")) for case in CASES) >= 1490
 
 
 def test_manual_lists_every_operator(repository: Path) -> None:
