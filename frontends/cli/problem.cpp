@@ -306,8 +306,10 @@ class Workload {
       return resize(x, joined(start, entries.image('o')),
                     {algorithm_.ends_with("linear") ? Resampling::Mode::linear : Resampling::Mode::nearest});
     if (driver_ == "lrn") {
-      if (algorithm_.find("within") != std::string::npos) fail("LRN within a channel can't be timed");
-      return lrn(x, entries.get("ls", 5));
+      const int64_t size = entries.positive("ls", 5);
+      if (algorithm_.find("within") == std::string::npos || x.rank() == 2) return lrn(x, size);
+      const Dims margin = Dims::filled(x.rank() - 2, size / 2), kernel = Dims::filled(x.rank() - 2, size | 1);
+      return x * pow(1 + 1e-4 * average_pool(square(x), kernel, {{}, {}, margin, margin}, false, true), -0.75);
     }
     const Value scale = has_flag('c') ? weights({start[1]}, f32) : Value(),
                 shift = has_flag('h') ? weights({start[1]}, f32) : Value();

@@ -5,7 +5,6 @@
 #include "formulas.hpp"
 
 using namespace kiln::dnnl;
-using kiln::Dims;
 
 Words& kiln::dnnl::operator<<(Words& words, const dnnl_primitive_attr& attributes) {
   const auto bits = [](float number) { return std::bit_cast<int32_t>(number); };

@@ -13,7 +13,7 @@ struct Pieces {
   explicit Pieces(const Layout& layout) : order(layout.order()) {
     // Blocked axes go last, so that a copy between this and the whole axes keeps long runs of memory together.
     for (int64_t axis : layout.block_axes)
-      std::ignore = std::ranges::stable_partition(order, [&](int64_t other) { return other != axis; });
+      std::stable_partition(order.begin(), order.end(), [&](int64_t other) { return other != axis; });
     for (int64_t axis : order) {
       const int64_t block = layout.block(static_cast<int>(axis));
       shape.push_back(layout.padded[axis] / block);

@@ -114,10 +114,10 @@ std::shared_ptr<const Constants> dnnl_graph_compiled_partition::constants_for(co
   std::vector<const void*> known;
   known.reserve(constant_inputs.size());
   for (int input : constant_inputs) known.push_back(addresses[input]);
-  if (const auto last = constants->load(); last && last->addresses == known && constant_capacity() > 0) return last;
+  if (auto last = constants->load(); last && last->addresses == known && constant_capacity() > 0) return last;
   constants->store(nullptr);
   if (constant_bytes + program->packed_bytes() > constant_capacity() * mebibyte) return nullptr;
-  const auto made = std::make_shared<const Constants>(std::move(known), program->packed_bytes());
+  auto made = std::make_shared<const Constants>(std::move(known), program->packed_bytes());
   program->pack(addresses, made->packed.data(), executor);
   constants->store(made);
   return made;

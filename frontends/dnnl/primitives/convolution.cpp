@@ -18,6 +18,13 @@ struct Filter {
   Value operator()(const Value& x, const Value& weights, const Value& x_zero = {}, const Value& bias = {}) const {
     Dims shape = weights.shape();
     if (shape.size() == x.rank()) shape.insert(0, 1);
+    // Frameworks pass a sequence as an image of one row.
+    if (x.rank() > 3 && !is_transposed && x.shape()[2] == 1 && shape[3] == 1 && window.pad_before[0] == 0 &&
+        window.pad_after[0] == 0) {
+      const Filter row{{part_of(window.strides, 1), part_of(window.dilations, 1), part_of(window.pad_before, 1),
+                        part_of(window.pad_after, 1)}};
+      return unsqueeze(row(squeeze(x, {2}), squeeze(reshape(weights, shape), {3}), x_zero, bias), {2});
+    }
     const int64_t groups = shape[0];
     const Dims kernel = part_of(shape, 3);
     if (is_transposed) return transposed(x, reshape(weights, shape), x_zero, bias);
@@ -82,6 +89,14 @@ Value add_layer(Builder& b, const Filter& filter, Value x, int layer, Value x_sc
     if (filter.is_transposed || x.dtype() != weights.dtype()) x = widened(x), weights = widened(weights);
   }
   scale = times(x_scale, scale);
+  // Kiln keeps 3x3 weights in f32, for Winograd's sake. As 1x3x3, they go to the bf16 instructions.
+  if (b.options.direct_arithmetic && x.dtype() == bf16 && rank == 4 && weights.rank() == 4 && x.shape()[2] > 1) {
+    const Window& flat = filter.window;
+    const Window deep{joined({1}, flat.strides), joined({1}, flat.dilations), joined({0}, flat.pad_before),
+                      joined({0}, flat.pad_after)};
+    return scaled_and_shifted(squeeze(conv(unsqueeze(x, {2}), unsqueeze(weights, {2}), {}, deep), {2}), scale,
+                              bias ? along_channels(bias, rank) : bias);
+  }
   if (!scale && x.dtype() == f32) return filter(x, weights, {}, bias);
   return scaled_and_shifted(filter(x, weights, x_zero), scale, bias ? along_channels(bias, rank) : bias);
 }

@@ -41,9 +41,10 @@ Value product_with_codes(const Value& x, const Value& codes, const Value& scale,
   const auto fits = [&](const Value& factors) { return !factors || groups % factors.shape()[depth_axis] == 0; };
   if (!fits(scale) || !fits(zero))
     return matmul(x, (widened(codes) - spread(widened(zero), shape)) * spread(scale, shape));
-  // With many rows, the groups' sums would take more memory than the codes, and packing those on each run costs little.
+  // With many rows, the groups' sums would cost more traffic than the codes, and packing those on each run costs
+  // little.
   const int64_t rows = element_count(x.shape()) / shape[depth_axis], group = shape[depth_axis] / groups;
-  if (groups == 1 || (rows * 4 <= group && x.rank() < max_rank))
+  if (groups == 1 || (rows * 2 <= group && x.rank() < max_rank))
     return product_by_groups(x, codes, by_group(scale), by_group(zero), groups);
   return matmul(x,
                 dequantize(codes, {scale ? by_group(scale) : x.graph().scalar(1), by_group(zero), depth_axis, group}));
@@ -112,7 +113,7 @@ void add_inner_product(Builder& b) {
   // Both are flattened in the order in which one of them lies already.
   const Layout &x = b.layout(role.src), &w = b.layout(role.weights);
   Dims order = !x.is_any() ? x.order() : !w.is_any() ? w.order() : channels_last(rank);
-  std::ignore = std::ranges::stable_partition(order, [](int64_t axis) { return axis == 0; });
+  std::stable_partition(order.begin(), order.end(), [](int64_t axis) { return axis == 0; });
   b.choose(role.src, order), b.choose(role.dst, {}), b.choose(role.bias, {});
   const auto rows = [&](const Value& value) {
     return reshape(transpose(value, order), {value.shape()[0], element_count(part_of(source, 1))});
@@ -151,6 +152,8 @@ Value scaled_and_shifted(Value sums, const Value& scale, const Value& bias) {
 void add_product_backward(Builder& b, const std::function<Value(const Value&, const Value&)>& product) {
   const ProductArguments role(b.primitive().propagation);
   const bool of_data = role.propagation == dnnl_backward_data;
+  require(of_data || role.propagation == dnnl_backward_weights, "the propagation is {}",
+          dnnl_prop_kind2str(role.propagation));
   const Value x = of_data ? b.placeholder(role.src) : b.number(role.src), dy = b.number(role.dst);
   const Value weights = of_data ? b.number(role.weights) : b.placeholder(role.weights), y = product(x, weights);
   require(y.shape() == dy.shape(), "the result is {}, but its gradient's descriptor says {}", y.shape(), dy.shape());

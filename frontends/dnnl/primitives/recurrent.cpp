@@ -117,7 +117,7 @@ class Stack {
 
   RecurrentWeights weights_of(int64_t layer, int64_t side) {
     const auto part = [&](int argument, bool is_matrix) {
-      const Value one = part_for(argument, layer, side);
+      Value one = part_for(argument, layer, side);
       if (!one) return one;
       return is_matrix ? transpose(reshape(one, {one.shape()[1], element_count(part_of(one.shape(), 2))}))
                        : reshape(one, {element_count(one.shape())});
