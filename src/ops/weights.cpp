@@ -1,6 +1,7 @@
 #include "ops/weights.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/cache.hpp"
 #include "base/memory.hpp"
@@ -63,8 +64,9 @@ bool follows_from_weights(const Schedule& schedule, const Access& access) {
 PackingSteps separate_packing(Schedule& schedule) {
   if (schedule.weights.empty()) return {};
   const std::vector<bool> varies = varying_buffers(schedule);
-  const auto later =
-      std::ranges::stable_partition(schedule.steps, [&](const Step& step) { return !touches(step, varies); });
+  const auto is_packing = [&](const Step& step) { return !touches(step, varies); };
+  const std::span<const Step> later(std::stable_partition(schedule.steps.begin(), schedule.steps.end(), is_packing),
+                                    schedule.steps.end());
   PackingSteps packing{schedule.steps.size() - later.size()};
   const auto port = static_cast<int>(std::ranges::count(schedule.buffers, Kind::input, &Buffer::kind));
   for (const Step& step : later)

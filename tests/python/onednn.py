@@ -124,9 +124,11 @@ class Library:
         arguments = (Argument * len(handles))(*handles.items())
         self.call("primitive_execute", self.make("primitive_create", descriptor), self.stream, len(handles), arguments)
 
-    def reorder(self, source: c_void_p, data: np.ndarray, layout: c_void_p, fill: int = 0) -> np.ndarray:
-        result = np.full(self.size(layout), fill, np.uint8)
-        descriptor = self.make("reorder_primitive_desc_create", source, self.engine, layout, self.engine, None)
+    def reorder(
+        self, source: c_void_p, data: np.ndarray, layout: c_void_p, attributes: c_void_p | None = None
+    ) -> np.ndarray:
+        result = np.zeros(self.size(layout), np.uint8)
+        descriptor = self.make("reorder_primitive_desc_create", source, self.engine, layout, self.engine, attributes)
         self.execute(descriptor, {SRC: (source, data), DST: (layout, result)})
         return result
 

@@ -52,6 +52,10 @@ def test_the_command_finds_its_own_library(prefix, output_of):
     assert re.search(rf"libkiln\S* => {re.escape(str(prefix))}/", output_of("ldd", prefix / "bin/kiln"))
 
 
+def test_the_stand_in_finds_its_own_library(prefix, onednn_paths, output_of):
+    assert re.search(rf"libkiln\S* => {re.escape(str(prefix))}/", output_of("ldd", prefix / "lib/kiln/libdnnl.so.3"))
+
+
 def test_find_package(prefix, model, repository, tmp_path, output_of):
     output_of("cmake", "-G", "Ninja", "-S", repository / "examples/cpp", "-B", tmp_path, f"-Dkiln_ROOT={prefix}")
     output_of("cmake", "--build", tmp_path)

@@ -343,6 +343,78 @@ def test_depthwise_post_op(ours: Library, real: Library, type: str) -> None:
     assert agree(run(ours, real, [fused])[0][DST], run(ours, real, [second])[0][DST], "f32")
 
 
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_quantized_rnn(ours: Library, real: Library, cell: str) -> None:
+    dice, gates = Dice(cell), 4 if cell == "lstm" else 3
+    x, y, bias = dice.plain([3, 2, 16], "u8"), dice.plain([3, 2, 16], "u8"), dice.plain([1, 1, gates, 16])
+    weights, scales = (
+        Tensor([1, 1, 16, gates, 16], "s8", "any"),
+        np.float32(dice.numbers.integers(300, 600, gates * 16)),
+    )
+    settings = [("rnn_data_qparams", 100.0, 128.0), ("rnn_weights_qparams", c_int64(scales.size), 24, scales)]
+    tensors = (
+        [x, None, weights, weights, bias, y, None]
+        if cell == "gru"
+        else [x, None, None, weights, weights, None, None, bias, y, None, None]
+    )
+    floats, results = np.float32(dice.numbers.uniform(-0.1, 0.1, (2, *weights.shape))), []
+    for library in (ours, real):
+        descriptor = create(library, Pass(cell + "_forward", [api.INFERENCE, 1, *tensors, 0], {}, {}, settings))
+        memories = {
+            key: (layout := library.describe(tensor), library.store(tensor.elements, layout))
+            for key, tensor in ((SRC, x), (BIAS, bias), (DST, y))
+        }
+        for key, elements in zip((WEIGHTS, api.WEIGHTS_1), floats, strict=True):
+            plain, layout = library.describe(Tensor(weights.shape)), library.layout(descriptor, key)
+            memories[key] = layout, library.reorder(plain, elements, layout, library.attributes(settings, []))
+        library.execute(descriptor, memories)
+        results.append(memories[DST][1].astype(int))
+    # oneDNN also rounds the state between steps.
+    assert np.abs(results[0] - results[1]).max() <= 3
+    assert results[0].std() > 10
+
+
+@pytest.mark.parametrize(
+    ("mode", "type", "group", "scale_type"), [(2, "f8_e4m3", 32, "e8m0"), (3, "f4_e2m1", 16, "f8_e4m3")]
+)
+def test_computed_scales(ours: Library, real: Library, mode: int, type: str, group: int, scale_type: str) -> None:
+    dice = Dice(type)
+    x, w, y = dice.plain([4, 64], "f8_e4m3"), dice.plain([64, 64], "f8_e4m3"), dice.plain([4, 64], type)
+    powers, scales = dice.plain([2, 64], "e8m0"), dice.plain([4, 64 // group], scale_type)
+    powers.elements = 2.0 ** dice.numbers.integers(-3, 3, powers.shape)
+    settings = [("scales", WEIGHTS, 3, 2, [32, 1], "e8m0"), ("scales_v3", DST, 3, 2, [1, group], scale_type, 0, mode)]
+    step = Pass(
+        "matmul",
+        [x, w, None, y],
+        {SRC: x, WEIGHTS: w, api.SCALES | WEIGHTS: powers},
+        {DST: y, api.SCALES | DST: scales},
+        settings,
+    )
+    computed = run(ours, real, [step])[0]
+    groups = (x.elements @ (w.elements * powers.elements.repeat(32, 0))).reshape(4, -1, group)
+    largest = np.abs(groups).max(-1)
+    np.testing.assert_allclose(
+        computed[api.SCALES | DST],
+        2 ** (np.floor(np.log2(largest)) - 8) if mode == 2 else largest / 6,
+        (mode == 3) / 16,
+    )
+    restored = computed[DST].reshape(groups.shape) * computed[api.SCALES | DST][..., None]
+    assert (np.abs(restored - groups).max(-1) <= largest / (8 if mode == 2 else 5)).all()
+
+
+def test_blobs_restore_descriptors(ours: Library, normal: Callable[..., np.ndarray]) -> None:
+    descriptor, weights, packed, _ = matmul_with_packed_weights(ours, 5)
+    for layout in (ours.describe(Tensor([3, 5, 2], "s8", "aBc8b")), packed):
+        ours.call("memory_desc_get_blob", None, size := np.zeros(1, np.uint64), layout)
+        ours.call("memory_desc_get_blob", blob := np.zeros(size[0], np.uint8), size, layout)
+        restored = ours.make("memory_desc_create_with_blob", blob)
+        assert ours.c.dnnl_memory_desc_equal(restored, layout)
+    x = normal(5, 48)
+    np.testing.assert_allclose(
+        multiply(ours, descriptor, x, restored, ours.store(weights, restored)), x @ weights, atol=1e-4
+    )
+
+
 def test_refusals(ours: Library) -> None:
     x, relu = Tensor([2, 3]), [api.INFERENCE, "eltwise_relu"]
     refused = [
