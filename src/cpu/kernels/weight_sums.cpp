@@ -6,142 +6,14 @@
 
 #include "base/errors.hpp"
 #include "cpu/kernels/channel_sums.hpp"
-#include "cpu/kernels/contraction_problem.hpp"
 #include "cpu/kernels/image_stage.hpp"
 #include "cpu/kernels/split.hpp"
+#include "cpu/kernels/weight_blocking.hpp"
 #include "cpu/kernels/winograd_sums.hpp"
 #include "ops/sources.hpp"
 
 namespace kiln::cpu {
 namespace {
-
-int64_t even_block(int64_t total, int64_t most, int64_t multiple) {
-  return std::min(total, round_up(ceil_div(total, ceil_div(total, std::max<int64_t>(most, 1))), multiple));
-}
-
-/// How the work is cut. The boxes fix the order of the sums, so they depend on the problem alone.
-struct Blocking {
-  Blocking(const ops::Step& step, bool direct_arithmetic);
-  /// With smaller blocks of channels, where those keep more threads busy.
-  Blocking(const ops::Step& step, bool direct_arithmetic, int threads);
-
-  const ops::Geometry& geometry;
-  const DType type;
-  const int64_t taps;
-  int64_t groups, outputs, inputs;  ///< The channels are those of one group.
-  /// Whether the groups are so small that several fill a vector. They then count as one group, whose outputs are all
-  /// the channels, and whose inputs are the members of a group.
-  bool is_channelwise = false;
-  std::array<bool, 2> in_place = {};  ///< For each source, whether its boxes are read where they lie.
-  bool by_winograd = false;           ///< Then a box is a tile.
-  int64_t output_block = 0, input_block = 0;
-  const Dims pixels;  ///< Of dy: images, and then its spatial axes.
-  Dims box, boxes;    ///< The pixels that are copied at a time, and how many such boxes there are.
-  /// Whether x is copied anew for each tap, because the taps lie so far apart that they share little.
-  bool by_taps = false;
-
-  /// The first pixel of a box, and its extents.
-  std::pair<Dims, Dims> box_at(int64_t number) const {
-    Dims start = index_at(number, boxes), extents = box;
-    for (int axis = 0; axis < box.size(); ++axis) {
-      start[axis] *= box[axis];
-      extents[axis] = std::min(box[axis], pixels[axis] - start[axis]);
-    }
-    return {start, extents};
-  }
-  Dims blocks() const { return {groups, ceil_div(outputs, output_block), ceil_div(inputs, input_block)}; }
-  /// What is copied of x for a box.
-  Dims span_of(Dims extents) const {
-    for (int axis = 1; axis < extents.size() && !by_taps; ++axis)
-      extents[axis] = (extents[axis] - 1) * geometry.strides[axis - 1] +
-                      (geometry.kernel[axis - 1] - 1) * geometry.dilations[axis - 1] + 1;
-    return extents;
-  }
-};
-
-Blocking::Blocking(const ops::Step& step, bool direct_arithmetic)
-    : geometry(step.as<ops::ConvolutionWeights>()->geometry),
-      type(step.sum_type()),
-      taps(element_count(geometry.kernel)),
-      groups(step.as<ops::ConvolutionWeights>()->groups),
-      outputs(step.sources[0].shape[1] / groups),
-      inputs(step.sources[1].shape[1] / groups),
-      pixels(without(step.sources[0].shape, 2U)) {
-  const int64_t lanes = machine().lanes(size_of(type)), cached = machine().l2_bytes / size_of(type) / 3;
-  is_channelwise = type == f32 && groups > 1 && inputs == outputs && inputs < lanes && lanes % inputs == 0;
-  by_winograd = !is_channelwise && !direct_arithmetic && WinogradSums::suits(step);
-  if (is_channelwise) {
-    outputs *= std::exchange(groups, 1);
-    // Each member of a group is a pass over the box, and those are quicker from a copy.
-    for (int i = 0; i < 2; ++i) in_place[i] = inputs == 1 && step.sources[i].strides[1] == 1;
-    output_block = even_block(outputs,
-                              in_place[1]                       ? 256
-                              : step.sources[1].strides[1] == 1 ? 128
-                                                                : 32,
-                              lanes),
-    input_block = inputs;
-  } else if (by_winograd) {
-    output_block = even_block(outputs, 128, 4 * lanes), input_block = even_block(inputs, 128, lanes);
-  } else {
-    output_block = even_block(outputs, taps > 1 ? 128 : 512, 4 * lanes);
-    input_block = even_block(inputs, taps > 1 ? std::min<int64_t>(cached / (taps * output_block), 256) : 512, lanes);
-  }
-  const int64_t channels =
-      output_block + (is_channelwise ? output_block : input_block) * std::min(element_count(geometry.strides), taps);
-  int64_t wanted = in_place[1] ? 1024 : std::clamp<int64_t>(cached * 2 / 3 / channels, 64, 512);
-  // One tap uses each copy so little that it pays to have large blocks, whose sums then wait in the last cache.
-  if (taps == 1 && !is_channelwise) wanted = std::max<int64_t>(wanted, 320);
-
-  box = boxes = pixels;
-  for (int axis = pixels.size() - 1; axis >= 0; --axis) {
-    box[axis] = !by_winograd ? even_block(pixels[axis], wanted, 1) : axis > 0 ? WinogradSums::tile : 1;
-    boxes[axis] = ceil_div(pixels[axis], box[axis]);
-    wanted = boxes[axis] > 1 ? 1 : wanted / box[axis];
-  }
-  double volume = 1;
-  for (int64_t size : span_of(box)) volume *= static_cast<double>(size);
-  by_taps = taps == 1 || volume > static_cast<double>(taps * element_count(box));
-  if (by_taps && is_channelwise) in_place[1] = true, by_taps = false;
-}
-
-Blocking::Blocking(const ops::Step& step, bool direct_arithmetic, int threads) : Blocking(step, direct_arithmetic) {
-  const int64_t lanes = machine().lanes(size_of(type));
-  // In cycles for each pixel. Staging a vector, or transforming one, takes about four.
-  const auto cost = [&](int64_t columns, int64_t rows) {
-    const int64_t tasks = step.extents[0] * groups * ceil_div(outputs, columns) * ceil_div(inputs, rows);
-    const double product = is_channelwise ? static_cast<double>(ceil_div(columns, lanes) * rows) / 2
-                                          : Tiling::choose(rows, columns, false, 1, {type, type}).cycles();
-    return static_cast<double>(ceil_div(tasks, threads)) *
-           (product * static_cast<double>(by_winograd || by_taps ? 1 : taps) +
-            static_cast<double>(4 * ceil_div(columns + rows, lanes)));
-  };
-  // Each size of block from the largest down, as far as more tasks could help.
-  const auto sizes = [&](int64_t total, int64_t most) {
-    std::vector<int64_t> list = {most};
-    for (int64_t size = (most - 1) / lanes * lanes;
-         size > 0 && ceil_div(total, size) <= ceil_div(total, most) * threads; size -= lanes)
-      if (even_block(total, size, lanes) == size) list.push_back(size);
-    return list;
-  };
-  double least = cost(output_block, input_block);
-  const std::vector<int64_t> heights = sizes(inputs, input_block);
-  for (int64_t columns : sizes(outputs, output_block))
-    for (int64_t rows : heights)
-      if (const double cycles = cost(columns, rows); cycles < least)
-        least = cycles, output_block = columns, input_block = rows;
-
-  // A copy gains nothing where a box is one run of memory already.
-  for (int i = 0; i < 2 && !is_channelwise && !by_winograd; ++i) {
-    const ops::Source& source = step.sources[i];
-    const Dims dense = dense_strides(source.shape, channels_last_order(source.shape.size()));
-    in_place[i] = source.dtype == type && source.shape[1] == (i == 0 ? output_block : input_block) && taps == 1 &&
-                  source.shape[1] > 1 && pixels.back() > 1 &&
-                  broadcast_strides(source.shape, source.strides, source.shape) ==
-                      broadcast_strides(source.shape, dense, source.shape) &&
-                  (i == 0 || (without(source.shape, 2U) == pixels && element_count(geometry.strides) == 1 &&
-                              !needs_padding(geometry, source.shape, source.shape)));
-  }
-}
 
 class WeightSums final : public TaskRoutine {
  public:
@@ -378,7 +250,7 @@ class WeightSums final : public TaskRoutine {
   }
 
   const ops::Step step_;
-  const Blocking cut_;
+  const WeightBlocking cut_;
   const int64_t bytes_;    ///< Of a sum.
   const bool joins_taps_;  ///< Whether a row of taps continues x's few channels, and so gives a tile more rows.
   const ImageStage dy_, x_;
@@ -413,17 +285,17 @@ void use_weight_sums_if_quicker(ops::Step& step) {
 }
 
 void add_weight_sums(ops::Schedule& schedule, ops::Step step, bool direct_arithmetic) {
-  const Blocking given(step, direct_arithmetic);
+  // What is not staged box by box needs contiguous channels.
+  const WeightBlocking given(step, direct_arithmetic);
   for (int i = 0; i < 2; ++i) {
     ops::Source& source = step.sources[i];
-    if (given.by_winograd ? source.strides[1] == 1 && source.dtype == f32
-                          : source.strides[1] == 1 || !given.in_place[i])
-      continue;
+    const bool is_readable = source.strides[1] == 1 && (!given.by_winograd || source.dtype == f32);
+    if (is_readable || !(given.by_winograd || given.in_place[i])) continue;
     const ops::Access copy = schedule.temporary(f32, source.shape, channels_last_order(source.shape.size()));
     schedule.store_into(ops::Field::load(source, source.shape), copy);
     source = {copy, source.shape};
   }
-  const Blocking cut(step, direct_arithmetic);
+  const WeightBlocking cut(step, direct_arithmetic);
   // A part costs a pass over the weights, and a sum over too many boxes would drift.
   constexpr int64_t enough_tasks = 32, most_pixels = 1 << 16;
   const int64_t pixels = element_count(cut.pixels), least_pixels = cut.is_channelwise ? 512

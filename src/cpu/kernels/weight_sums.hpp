@@ -7,8 +7,8 @@
 
 namespace kiln::cpu {
 
-/// Rewrites a deep product whose operands both have their depth outermost, as in a linear layer's weight gradient, as
-/// the weight gradient of a 1 x 1 convolution. Leaves any other step alone.
+/// Rewrites a small, deep product whose operands both have their depth outermost, as in a linear layer's weight
+/// gradient, as the weight gradient of a 1 x 1 convolution. Leaves any other step alone.
 void use_weight_sums_if_quicker(ops::Step& step);
 
 /// Gives the step a first axis, over which the pixels are cut where there are few weights. A reduction then adds these
