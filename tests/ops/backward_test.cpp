@@ -74,6 +74,15 @@ TEST(ConvGradient, LargeWeightsThatServeFewPixels) {
   });
 }
 
+TEST(ConvGradient, LargeDepthKeepsWinogradsBound) {
+  Random random(0);
+  const Window same = {.pad_before = {1, 1}, .pad_after = {1, 1}};
+  check(random,
+        {random.array(f32, {1, 1000, 16, 16}), random.array(f32, {1000, 32, 3, 3}), Array(f32, {1, 32, 16, 16}, {0})},
+        [&](const auto& in) { return conv_data_gradient(in[0], in[1], in[2], same, 1); },
+        {.absolute = 1e-3, .l2 = 2e-6}, {{Role::fixed, Role::constant}});
+}
+
 TEST(ConvGradient, NotANumberReachesOnlyItsTaps) {
   Random random(0);
   Array x = random.array(f32, {2, 32, 14, 14});

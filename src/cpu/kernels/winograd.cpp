@@ -15,6 +15,8 @@ namespace {
 using expr::Op;
 
 constexpr int most_points = 36;
+/// A longer unbroken sum would exceed the error bound.
+constexpr int64_t most_terms = 320;
 
 /// Computes a transform's nodes in their own order, and hands each result over as soon as it is there.
 void emit_transform(Builder& builder, const expr::Formula& formula, const std::function<Reg(int)>& operand,
@@ -118,6 +120,7 @@ class Winograd final : public TaskRoutine {
         points_(side_ * side_),
         channels_(x_.shape[1]),
         lanes_(machine().lanes()),
+        slice_(round_up(ceil_div(channels_, ceil_div(channels_, most_terms)), lanes_)),
         owns_weights_(!step.sources[2].packed),
         weights_pitch_((channels_ + owns_weights_) * lanes_),
         grid_{step.extents[0], ceil_div(step.extents[2], tile_), ceil_div(step.extents[3], tile_)},
@@ -144,12 +147,14 @@ class Winograd final : public TaskRoutine {
     // The product covers whole vectors: the weights' last panel is filled up with zeros.
     Tiling whole_vectors = tiling_;
     whole_vectors.columns = round_up(tiling_.columns, lanes_);
-    product_ = Product({.a_row_stride = input_pitch_,
-                        .b_depth_stride = lanes_,
-                        .b_vector_stride = points_ * weights_pitch_,
-                        .b_padded = true,
-                        .epilogue = Epilogue::plain({f32, product_pitch_, 1})},
-                       whole_vectors, channels_, {Product::Order::streaming, true});
+    const Stream products{f32, product_pitch_, 1};
+    for (int64_t first = 0; first < channels_; first += slice_)
+      slices_.push_back(Product({.a_row_stride = input_pitch_,
+                                 .b_depth_stride = lanes_,
+                                 .b_vector_stride = points_ * weights_pitch_,
+                                 .b_padded = true,
+                                 .epilogue = first == 0 ? Epilogue::plain(products) : Epilogue::adding(products)},
+                                whole_vectors, std::min(slice_, channels_ - first), {Product::Order::streaming, true}));
     input_kernel_ = winograd_transform(winograd_input_formula(tile_), side_, tile_, channels_, input_point_bytes_,
                                        is_streamed() ? tile_ * channels_ * float_bytes : 0);
     for (const bool last_row : {false, true})
@@ -167,17 +172,12 @@ class Winograd final : public TaskRoutine {
     const int64_t point_step = weights_pitch_ * float_bytes, strip_step = points_ * point_step * tiling_.tile_vectors;
     for (int64_t strip = column_tiles.first; strip < column_tiles.end; strip += strips_) {
       const Range strips{strip, std::min(strip + strips_, column_tiles.end)};
-      // Each point fetches the next one's weights, and the last those of the next strips.
-      const Product::Addresses steps = {input_point_bytes_, point_step, 0, product_point_bytes_};
-      Product::Addresses at = {scratch + inputs_at_, operands[2] + strip * strip_step, 0, scratch + products_at_};
-      if (owns_weights_) at[TileKernelSpec::b] = transform_strip(tiling_.columns_of(strips), operands[1], scratch);
-      product_.run(at, {row_tiles, strips, at[TileKernelSpec::b] + point_step, points_ - 1, &steps});
-      for (size_t i = 0; i <= TileKernelSpec::first_stream; ++i) at[i] += (points_ - 1) * steps[i];
-      product_.run(
-          at, {row_tiles, strips,
-               owns_weights_
-                   ? at[TileKernelSpec::b]
-                   : operands[2] + (strips.end < column_tiles.end ? strips.end : column_tiles.first) * strip_step});
+      const auto weights_of = [&](int64_t first) {
+        return owns_weights_ ? scratch + weights_at_ : operands[2] + first * strip_step;
+      };
+      if (owns_weights_) transform_strip(tiling_.columns_of(strips), operands[1], scratch);
+      multiply({row_tiles, strips}, weights_of(strip),
+               weights_of(strips.end < column_tiles.end ? strips.end : column_tiles.first), scratch);
       transform_outputs(tiles, tiling_.columns_of(strips), operands, scratch);
     }
   }
@@ -223,7 +223,27 @@ class Winograd final : public TaskRoutine {
                 side_, data, zeros, pixels);
   }
 
-  Pointer transform_strip(Range columns, Pointer packed, Pointer scratch) const {
+  /// Each product fetches the next one's weights, and the last those of the next strips.
+  void multiply(Product::Block block, Pointer weights, Pointer next_weights, Pointer scratch) const {
+    const Product::Addresses steps = {input_point_bytes_, weights_pitch_ * float_bytes, 0, product_point_bytes_};
+    block.repeat_steps = &steps;
+    for (int64_t point = 0; point < points_; point += block.repeats) {
+      block.repeats = slices_.size() == 1 && point == 0 ? points_ - 1 : 1;
+      const Pointer own = weights + point * steps[TileKernelSpec::b],
+                    products = scratch + products_at_ + point * product_point_bytes_;
+      for (int64_t first = 0; first < channels_; first += slice_) {
+        const Pointer slice = own + first * lanes_ * float_bytes;
+        block.prefetch = first + slice_ < channels_ ? slice + slice_ * lanes_ * float_bytes
+                         : point + 1 < points_      ? own + steps[TileKernelSpec::b]
+                                                    : next_weights;
+        slices_[first / slice_].run(
+            {scratch + inputs_at_ + point * input_point_bytes_ + first * float_bytes, slice, 0, products, products},
+            block);
+      }
+    }
+  }
+
+  void transform_strip(Range columns, Pointer packed, Pointer scratch) const {
     Pointer at[9 + most_points];
     for (int64_t column = columns.first; column < columns.end; column += lanes_) {
       for (int tap = 0; tap < 9; ++tap) at[tap] = packed + (column * 9 + tap * lanes_) * channels_ * float_bytes;
@@ -232,7 +252,6 @@ class Winograd final : public TaskRoutine {
                         ((column - columns.first) / lanes_ * points_ + point) * weights_pitch_ * float_bytes;
       weights_routine_->run_all(at, 0);
     }
-    return scratch + weights_at_;
   }
 
   void transform_inputs(Range tiles, Pointer data, Pointer scratch) const {
@@ -294,7 +313,7 @@ class Winograd final : public TaskRoutine {
   const ops::Source& x_ = step_.sources[0];
   const ops::Geometry geometry_;
   const int side_, tile_, points_;
-  const int64_t channels_, lanes_;
+  const int64_t channels_, lanes_, slice_;  ///< The channels are summed a slice at a time.
   const bool owns_weights_;      ///< Whether each strip of weights is transformed into scratch when it is needed.
   const int64_t weights_pitch_;  ///< Between the points of a panel.
   const Dims grid_;              ///< Of tiles: images, rows and columns.
@@ -306,7 +325,7 @@ class Winograd final : public TaskRoutine {
   int64_t inputs_at_ = 0, products_at_ = 0, zeros_at_ = 0, direct_at_ = 0;
   int64_t weights_at_ = 0;
   std::optional<LoopsRoutine> weights_routine_;
-  Product product_;
+  std::vector<Product> slices_;
   KernelPointer input_kernel_, output_kernels_[2][2];
 };
 
@@ -361,7 +380,7 @@ bool transforms_weights_in_tasks(const ops::Step& step, int tile) {
 int choose_winograd_tile(const ops::Step& step, bool constant_weights) {
   const auto& [geometry, groups] = *step.as<ops::Convolution>();
   const int64_t inputs = step.sources[0].shape[1], outputs = step.extents[1], lanes = machine().lanes();
-  constexpr int64_t most_inputs = 1024;  // Past this, one unbroken sum would exceed the error bound.
+  constexpr int64_t most_inputs = 1024;  // Past this, a block of transformed tiles is far larger than the second cache.
   if (groups != 1 || geometry.kernel != Dims{3, 3} || geometry.strides != Dims{1, 1} ||
       geometry.dilations != Dims{1, 1} || inputs < few_channels || inputs > most_inputs)
     return 0;
