@@ -65,7 +65,7 @@ class Block(nn.Module):
         self.feed = nn.Sequential(nn.RMSNorm(width, 1e-5), nn.Linear(width, 96), nn.GELU(), nn.Linear(96, width))
 
     def forward(self, x):
-        q, k, v = (part.unflatten(2, (2, -1)).transpose(1, 2) for part in self.qkv(self.norm(x)).chunk(3, 2))
+        q, k, v = (part.view(*x.shape[:2], 2, -1).transpose(1, 2) for part in self.qkv(self.norm(x)).chunk(3, 2))
         x = x + self.mix(functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
         return x + self.feed(x)
 
@@ -132,7 +132,7 @@ def test_dynamic_shapes_compile_once():
     block = Block()
 
     def function(x, shift):
-        places = torch.arange(x.shape[1])[:, None] + shift
+        places = torch.arange(x.shape[1], device=x.device)[:, None] + shift
         return block(x + places / x.shape[1])[:, 1:].flatten(0, 1) * x.shape[0] ** -0.5
 
     ours = compiled(function, dynamic=True)
@@ -359,7 +359,7 @@ class Gpt(nn.Module):
         self.blocks = nn.Sequential(Block(), Block(), nn.LayerNorm(64))
 
     def forward(self, tokens):
-        x = self.blocks(self.words(tokens) + self.places(torch.arange(tokens.shape[1])))
+        x = self.blocks(self.words(tokens) + self.places(torch.arange(tokens.shape[1], device=tokens.device)))
         return (x @ self.words.weight.t() / 8).flatten(0, 1)
 
 

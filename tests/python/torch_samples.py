@@ -4,12 +4,13 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._functorch.aot_autograd import aot_function
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import SampleInput as SampleInput
 from torch.utils import _pytree as pytree
 
 from kiln.torch._compiler import Compiler
 from kiln.torch._region import Options
 
-OPERATORS = {".".join(filter(None, (info.name, info.variant_test_name))): info for info in op_db}
+OPERATORS = {info.full_name: info for info in op_db}
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 4e-3}
 
 
@@ -39,10 +40,12 @@ def check(info, sample, dtype):
         copies = [leaves[i].detach().to(float_type if leaves[i].dtype == dtype else None, copy=True) for i in places]
         return [copy.requires_grad_(leaves[i].requires_grad) for i, copy in zip(places, copies, strict=True)]
 
-    eager = _call(function, inputs(dtype))
+    eager, state = _call(function, inputs(dtype)), torch.get_rng_state()
     with Compiler(Options(fallback=False)).settings() as settings, enable_python_dispatcher():
         found = _call(aot_function(function, **settings), inputs(dtype))
     assert [(each.shape, each.dtype) for each in found] == [(each.shape, each.dtype) for each in eager]
+    if not torch.equal(state, torch.get_rng_state()):  # Kiln's random numbers are not PyTorch's.
+        return
     tolerance = TOLERANCES.get(dtype, 1e-6)
 
     def compare(expected):

@@ -12,11 +12,12 @@ def _forward(call: Call, qkv: Sequence[Value], mask: Any, dropout: float, causal
     """The results after the second describe ragged batches and dropout's generator."""
     require(dropout == 0, "it has dropout")
     (q, k, v), saved = qkv, call.results[1]
-    sums = kiln.attention_log_sum_exp(q, k, v, mask, causal, scale)
+    y = kiln.attention(q, k, v, mask, causal, scale)
+    sums = kiln.attention_log_sum_exp(q, k, v, mask, causal, scale)  # After that, it shares its step.
     # One form pads its rows, or leaves them empty.
     if saved is not None and saved.ndim >= 3 and expression(saved.shape[2]) != expression(call.results[0].shape[2]):
         sums = kiln.pad(sums, 0, [0, 0, call.shape_of(saved)[2] - call.shape[2]])
-    return [kiln.attention(q, k, v, mask, causal, scale), sums, *[None] * (len(call.results) - 2)]
+    return [y, sums, *[None] * (len(call.results) - 2)]
 
 
 def _backward(tensors: Sequence[Value], mask: Any, dropout: float, causal: bool, scale: Any) -> Sequence[Value]:

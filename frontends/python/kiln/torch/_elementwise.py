@@ -154,6 +154,11 @@ def _scalar(call: Call, number: Any, *_options: Any) -> Value:
     return call.value(number, call.dtype)
 
 
+@lowers("_efficientzerotensor")
+def _zeros(call: Call, *_options: Any) -> Value:
+    return call.full(call.shape, 0, call.dtype)
+
+
 @lowers("empty.memory_format", "empty_like", "empty_permuted", "empty_strided", "new_empty_strided")
 def _empty(_: Call, *_options: Any) -> None:
     return None

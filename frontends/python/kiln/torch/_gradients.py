@@ -6,14 +6,14 @@ from typing import Any
 import kiln
 from kiln import Value
 from kiln.torch import _layers
-from kiln.torch._lowering import Call, lowers, require, widened
-from kiln.torch._movement import with_an_axis
+from kiln.torch._lowering import Call, cast, lowers, require, widened
+from kiln.torch._movement import positions, with_an_axis
 
 
 def _gradient(function: Callable[[Value], Value], x: Value, dy: Value) -> Value:
     """The forward operator is only built, and never runs."""
     y = function(x)
-    return kiln.grad([y], [x], [kiln.reshape(dy, y.shape)])[0]
+    return kiln.grad([y], [x], [kiln.reshape(cast(dy, y.dtype), y.shape)])[0]
 
 
 def _stand_in(call: Call, dy: Value) -> Value:
@@ -33,6 +33,17 @@ def _rows(function: Callable[..., Value], dy: Value, y: Value, axis: int) -> Val
 @lowers("gelu_backward")
 def _gelu(_: Call, dy: Value, x: Value, approximate: str) -> Value:
     return _gradient(kiln.gelu_tanh if approximate == "tanh" else kiln.gelu, x, dy)
+
+
+@lowers("replication_pad1d_backward", "replication_pad2d_backward", "replication_pad3d_backward")
+def _replication_pad(call: Call, dy: Value, _x: None, amounts: Sequence[Any]) -> Value:
+    def padded(x: Value) -> Value:
+        for axis, before in zip(range(-1, -x.ndim, -1), amounts[::2], strict=False):
+            places = positions(call, dy.shape[axis]) - call.value(before, kiln.s64)
+            x = kiln.gather(x, kiln.clip(places, 0, call.value(x.shape[axis] - 1, kiln.s64)), axis)
+        return x
+
+    return _gradient(padded, _stand_in(call, dy), dy)
 
 
 @lowers("convolution_backward")

@@ -1,11 +1,13 @@
 """Rules for ATen's products, windows and norms."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import kiln
 from kiln import Value
-from kiln.torch._lowering import Call, lowers, require, wide_type, widened
+from kiln.torch._lowering import Call, cast, lowers, wide_type, widened
+from kiln.torch._movement import positions
 
 
 def per_axis(x: Value, numbers: Sequence[int]) -> list[int]:
@@ -61,10 +63,15 @@ def average_pool(
     count_padding: bool,
     divisor: int | None,
 ) -> Value:
-    require(divisor is None, "it has a divisor_override")
     x = batched(call, x)
     kernel, stride, padding = per_axis(x, kernel), per_axis(x, stride or kernel), per_axis(x, padding)
-    return kiln.average_pool(x, kernel, stride, padding, 1, ceil_mode, count_padding)
+    y = kiln.average_pool(x, kernel, stride, padding, 1, ceil_mode, count_padding)
+    if divisor is None:
+        return y
+    # With enough padding after it, every window is whole.
+    axes = zip(x.shape[2:], y.shape[2:], kernel, stride, padding, strict=True)
+    pairs = [(pad, max((count - 1) * step + width - size - pad, 0)) for size, count, width, step, pad in axes]
+    return kiln.average_pool(widened(x), kernel, stride, pairs, count_padding=True) * (math.prod(kernel) / divisor)
 
 
 def max_pool_window(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> list[Any]:
@@ -82,11 +89,16 @@ def _max_pool(call: Call, x: Value, *geometry: Any) -> tuple[Value, Value]:
 def adaptive_average_pool(call: Call, x: Value, sizes: Sequence[int]) -> Value:
     x = batched(call, x)
     pairs = list(zip(x.shape[2:], sizes, strict=True))
-    require(
-        all(isinstance(size, int) and isinstance(count, int) and count and size % count == 0 for size, count in pairs),
-        "its windows differ in size",
-    )
-    return kiln.average_pool(x, [size // count for size, count in pairs])
+    if all(isinstance(size, int) and isinstance(count, int) and count and size % count == 0 for size, count in pairs):
+        return kiln.average_pool(x, [size // count for size, count in pairs])
+    dtype, x = x.dtype, widened(x)
+    for axis, (size, count) in enumerate(pairs, 2):
+        outputs, length, parts = positions(call, count, 0, 2), call.value(size, kiln.s64), call.value(count, kiln.s64)
+        first, end = kiln.div(outputs * length, parts), kiln.div((outputs + 1) * length + parts - 1, parts)
+        taps, later = first + positions(call, kiln.div(length, parts) + 2, 1, 2), range(2, x.ndim + 1 - axis)
+        terms = kiln.gather(x, kiln.minimum(taps, end - 1), axis) / kiln.unsqueeze(cast(end - first, x.dtype), later)
+        x = kiln.reduce_sum(kiln.where(kiln.unsqueeze(taps < end, later), terms, 0), axis + 1)
+    return cast(x, dtype)
 
 
 def _inverse_deviation(variance: Value, epsilon: float) -> Value:

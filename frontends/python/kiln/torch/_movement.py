@@ -75,25 +75,39 @@ def _memory_order(tensor: Any) -> list[int]:
     return order
 
 
-def _same_memory(call: Call, x: Value, traced: Any, result: Any) -> Value:
-    """x as another tensor of the same elements, as channels-last pooling and its gradient ask for."""
-    places = {(expression(each.storage_offset()), expression(each.numel())) for each in (traced, result)}
-    require(len(places) == 1, "it sees other elements than its argument's")
-    order, shape = _memory_order(result), call.shape_of(result)
-    flat = kiln.transpose(x, _memory_order(traced))
+def _flat(x: Value, traced: Any) -> Value:
+    return kiln.reshape(kiln.transpose(x, _memory_order(traced)), math.prod(x.shape))
+
+
+def _unflat(call: Call, flat: Value) -> Value:
+    order, shape = _memory_order(call.results[0]), call.shape
     return kiln.transpose(kiln.reshape(flat, [shape[axis] for axis in order]), _inverse(order))
+
+
+def _cover_each_other(*tensors: Any) -> bool:
+    return len({(expression(each.storage_offset()), expression(each.numel())) for each in tensors}) == 1
 
 
 @lowers("as_strided")
 def _as_strided(call: Call, x: Value, *_layout: Any) -> Value:
-    return _same_memory(call, x, example(call.node.args[0]), call.results[0])
+    """Channels-last pooling and its gradient see a whole tensor anew. Other such views are PyTorch's."""
+    traced = example(call.node.args[0])
+    require(_cover_each_other(traced, call.results[0]), "it sees other elements than its argument's")
+    return _unflat(call, _flat(x, traced))
 
 
 @lowers("as_strided_scatter")
-def _as_strided_scatter(call: Call, _x: None, part: Value, *_layout: Any) -> Value:
+def _as_strided_scatter(call: Call, x: Value, part: Value, shape: Any, strides: Any, offset: Any) -> Value:
     whole, _, *layout = torch.fx.node.map_arg(call.node.args, example)
+    require(expression(whole.storage_offset()) == 0, "its target is part of a larger tensor")
     with whole.fake_mode:
-        return _same_memory(call, part, whole.as_strided(*layout), whole)
+        view = whole.as_strided(*layout)
+    if _cover_each_other(whole, view):
+        return _unflat(call, _flat(part, view))
+    places = call.value(0 if offset is None else offset, kiln.s64)
+    for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)):
+        places = places + positions(call, size, axis, len(shape)) * call.value(stride, kiln.s64)
+    return _unflat(call, kiln.scatter(_flat(x, whole), places, cast(part, x.dtype)))
 
 
 @lowers("flip")
@@ -119,13 +133,11 @@ def _repeat(_: Call, x: Value, counts: Sequence[Any]) -> Value:
     return x
 
 
-def _pad(x: Value, amounts: Sequence[Any], mode: Any, fill: Any = 0) -> Value:
+@lowers("constant_pad_nd")
+def _pad(call: Call, x: Value, amounts: Sequence[Any], fill: Any) -> Value:
     """PyTorch lists the last axis first."""
-    rest = [0] * (x.ndim - len(amounts) // 2)
-    return kiln.pad(x, rest + list(amounts[::2])[::-1], rest + list(amounts[1::2])[::-1], mode, fill) if amounts else x
-
-
-lowers("constant_pad_nd")(lambda call, x, amounts, fill: _pad(x, amounts, "constant", call.value(fill, x.dtype)))
+    before, after = ([0] * (x.ndim - len(amounts) // 2) + list(amounts[side::2])[::-1] for side in (0, 1))
+    return kiln.pad(x, before, after, "constant", call.value(fill, x.dtype)) if amounts else x
 
 
 @lowers("slice_scatter")
