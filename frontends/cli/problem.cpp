@@ -255,7 +255,7 @@ class Workload {
       for (int axis = 0; axis < shape.size(); ++axis) shape[axis] = mask >> axis & 1 ? shape[axis] : 1;
       return as_floats(input(shape, words.size() > 1 && place == 2 ? type_named(words[1]) : f32, tag("dtag")), "dst");
     };
-    if (const Value result = combined(words[0], y, operand)) return result;
+    if (Value result = combined(words[0], y, operand)) return result;
     return activated(words[0], y, words.size() > 1 ? parse_number(words[1]) : 0,
                      words.size() > 2 ? parse_number(words[2]) : 0);
   }
@@ -349,7 +349,7 @@ class Workload {
     for (size_t index = 1; index < shapes.size(); ++index)
       source(joined(shapes[index], Dims::filled(std::max(x.rank() - shapes[index].size(), 0), 1)));
     if (driver_ == "concat") return concat(sources_, axis(1));
-    if (const Value y = combined(option("alg", "add"), x, [&] { return sources_[1]; })) return y;
+    if (Value y = combined(option("alg", "add"), x, [&] { return sources_[1]; })) return y;
     fail("{:?} can't be timed", algorithm_);
   }
 

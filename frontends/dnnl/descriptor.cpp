@@ -2,6 +2,7 @@
 #include <omp.h>
 #include <pthread.h>
 
+#include <atomic>
 #include <bit>
 #include <list>
 #include <mutex>

@@ -97,9 +97,18 @@ Value pooling(dnnl_alg_kind_t algorithm, const Value& x, const Dims& kernel, con
   require(is_one_of(algorithm, dnnl_pooling_max, dnnl_pooling_avg_include_padding, dnnl_pooling_avg_exclude_padding),
           "{} is no pooling", algorithm);
   const DType type = x.dtype();
-  if (algorithm == dnnl_pooling_max) return max_pool(is_code(type) || type == s32 ? widened(x) : x, kernel, window);
-  return average_pool(is_float(type) ? x : unscaled(x), kernel, window, false,
-                      algorithm == dnnl_pooling_avg_include_padding);
+  if (algorithm != dnnl_pooling_max)
+    return average_pool(is_float(type) ? x : unscaled(x), kernel, window, false,
+                        algorithm == dnnl_pooling_avg_include_padding);
+  // A window that holds nothing but padding gives the lowest finite number, where Kiln's gives minus infinity.
+  bool may_be_empty = false;
+  for (int axis = 0; axis < kernel.size(); ++axis) {
+    const int64_t padding = std::max(window.pad_before[axis], window.pad_after[axis]), step = window.dilations[axis];
+    may_be_empty |= padding > (kernel[axis] - 1) * step || step > x.shape()[axis + 2];
+  }
+  if (!may_be_empty) return max_pool(is_code(type) || type == s32 ? widened(x) : x, kernel, window);
+  const double largest = type == f16 ? 0x1.ffcp15 : type == bf16 ? 0x1.fep127 : 0x1.fffffep127;
+  return maximum(max_pool(widened(x), kernel, window), -largest);
 }
 
 Value resampling(dnnl_alg_kind_t algorithm, const Value& x, const Dims& shape) {

@@ -103,7 +103,7 @@ def in_float64(step: Pass) -> np.ndarray:
 
 def agree(result: np.ndarray, expected: np.ndarray, type: str) -> bool:
     """Integers may round a near tie the other way, but seldom."""
-    finite = np.abs(expected[np.isfinite(expected)])
+    finite = np.abs(expected[np.isfinite(expected)], dtype=np.float64)
     slack = 3e-5 * max(finite.max(initial=0), 1)
     if type in RANGES:
         return np.abs(result - expected).max() <= max(1, slack) and (
@@ -415,8 +415,18 @@ def test_blobs_restore_descriptors(ours: Library, normal: Callable[..., np.ndarr
     )
 
 
+@pytest.mark.parametrize("type", ["f32", "bf16", "s8"])
+def test_maximum_of_nothing_but_padding(ours: Library, real: Library, type: str) -> None:
+    x, y = Dice(type).tensor([1, 3, 1], type, "acb"), Tensor([1, 3, 2], type, "acb")
+    window = [[1], [2], [1], [2], [1]]  # The second window's two taps lie on each side of the one pixel.
+    step = Pass("pooling_forward", [api.INFERENCE, "pooling_max", x, y, *window], {SRC: x}, {DST: y})
+    lowest = {"f32": np.finfo(np.float32).min, "bf16": -float.fromhex("0x1.fep127"), "s8": -128}[type]
+    assert (run(ours, real, [step])[0][DST][..., 1] == lowest).all()
+
+
 def test_refusals(ours: Library) -> None:
     x, relu = Tensor([2, 3]), [api.INFERENCE, "eltwise_relu"]
+    empty = [Tensor([1, 0, 4]), Tensor([2, 0, 1]), None, Tensor([1, 2, 4]), [1], [0], [0], [0]]
     refused = [
         (api.UNIMPLEMENTED, lambda: ours.make("engine_create", 2, c_int64(0))),
         (api.UNIMPLEMENTED, lambda: ours.make("memory_desc_create_with_packed_encoding", 2, [4, 4], "f32", c_int64(3))),
@@ -427,6 +437,10 @@ def test_refusals(ours: Library) -> None:
         (api.INVALID, lambda: create(ours, Pass("eltwise_forward", [*relu, x, Tensor([3, 2]), 0.0, 0.0], {}, {}))),
         (api.INVALID, lambda: create(ours, Pass("eltwise_forward", [*relu, None, x, 0.0, 0.0], {}, {}))),
         (api.INVALID, lambda: ours.execute(create(ours, Pass("eltwise_forward", [*relu, x, x, 0.0, 0.0], {}, {})), {})),
+        (
+            api.INVALID,
+            lambda: create(ours, Pass("convolution_forward", [api.INFERENCE, "convolution_auto", *empty], {}, {})),
+        ),
         (api.INVALID, lambda: ours.describe(Tensor([2**62, 4]))),
         (api.INVALID, lambda: ours.describe(Tensor([4, 4], tag=[2, 1]))),
     ]

@@ -50,6 +50,7 @@ struct Filter {
 void check_sizes(const Builder& b, const ProductArguments& role, const Filter& filter) {
   const Dims source = b.dims(role.src), result = b.dims(role.dst);
   Dims weights = b.dims(role.weights);
+  require(element_count(weights) > 0, "weights of {} are empty", weights);
   if (weights.size() == source.size()) weights.insert(0, 1);
   bool fits = source.size() >= 3 && source.size() <= 5 && result.size() == source.size() &&
               weights.size() == source.size() + 1 && source[0] == result[0] && source[1] == weights[0] * weights[2] &&

@@ -40,8 +40,7 @@ void add_pooling(Builder& b) {
   const bool has_workspace = algorithm == dnnl_pooling_max && b.primitive().propagation != dnnl_forward_inference;
   if (has_workspace) b.declare(DNNL_ARG_WORKSPACE, b.workspace_like(dst, dnnl_s32));
   b.fold_channel_blocks();
-  if (b.layout(src).is_empty() && b.layout(dst).is_empty())
-    return b.is_forward() ? b.accept_post_ops(activations | binaries) : void();
+  if (b.layout(src).is_empty()) return b.is_forward() ? b.accept_post_ops(activations | binaries) : void();
   const auto pooled = [&](const Value& x) { return pooling(algorithm, x, kernel, window); };
   if (b.is_forward()) {
     const Value x = b.input(src);
