@@ -70,6 +70,25 @@ TEST(Tiles, InnerLoopsNeverSpill) {
         }
 }
 
+TEST(Tiles, CodedLoopsNeverSpill) {
+  if (!machine().target) GTEST_SKIP() << "the interpreter has no registers";
+  const vir::Dots& dots = machine().dots;
+  for (const DType a : {f32, s8})
+    for (const DType format : {s4, s8})
+      for (const int64_t rows : {1, 2, 3, 4, 6, 8}) {
+        if (a == s8 && !dots.u8_s8 && !(format == s4 && dots.s8_s8)) continue;
+        const Arithmetic arithmetic{a, format, 128};
+        const Tiling tiling = Tiling::choose(rows, 1024, false, 1, arithmetic);
+        ProductLayout layout{.a_row_stride = 1024,
+                             .a_depth_stride = arithmetic.row_chunk_words(),
+                             .epilogue = Epilogue::plain({f32, 1024, 1}),
+                             .arithmetic = arithmetic};
+        layout.use_panels(8);
+        const TileKernelSpec spec{.rows = tiling.tile_rows, .wide_columns = static_cast<int>(tiling.tile_columns())};
+        EXPECT_EQ(tile_kernel(layout, spec)->hot_loop().spills, 0) << text("{} of {} by {}", tiling.name(), a, format);
+      }
+}
+
 /// The kernel does not run, so the CPU needs only the vectors that go with matrix registers. inner_loops.py looks at
 /// it.
 TEST(Tiles, MatrixLoopsOnlyLoadAndMultiply) {
