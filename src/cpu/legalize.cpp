@@ -67,6 +67,15 @@ void use_packed_weights(ops::Schedule& schedule, Step& step) {
   if (!is_window(step)) stage_rows(schedule, step, Arithmetic::for_packed(step));
 }
 
+/// Whether most lanes of a tile would idle, and there are enough rows to repay turning B for dot products.
+bool has_few_columns(const Step& step) {
+  const int last = step.extents.size() - 1;
+  const int64_t lanes = machine().lanes();
+  const Source& a = step.sources[0];
+  return a.dtype == f32 && step.sources[1].dtype == f32 && !step.as<ops::Matmul>()->coding && a.strides[last] == 1 &&
+         step.extents[last] <= lanes / 2 && a.shape[last] >= 8 * lanes && step.extents[last - 1] >= 32;
+}
+
 void legalize_matmul(ops::Schedule& schedule, Step& step) {
   const int last = step.extents.size() - 1;
   Source &a = step.sources[0], &b = step.sources[1];
@@ -74,6 +83,11 @@ void legalize_matmul(ops::Schedule& schedule, Step& step) {
   if (!b.packed && !is_contiguous(a, last) && b.strides[last - 1] == 1 &&
       distinct_bytes(a, a.shape) * 8 < distinct_bytes(b, b.shape))
     reorder(schedule, a, identity_order(last + 1));
+  if (has_few_columns(step)) {
+    // One panel is a plain matrix, with room to spare in its rows.
+    if (std::exchange(b.packed, false)) b.strides[last - 1] = machine().lanes(), b.strides[last] = 1;
+    if (b.strides[last - 1] != 1) reorder(schedule, b, joined(identity_order(last - 1), {last, last - 1}));
+  }
   if (b.packed || is_worth_packing(step))
     use_packed_weights(schedule, step);
   else

@@ -86,9 +86,10 @@ Field MatrixProduct::lower(const Lowering& lowering) const {
   const Source a = over_batch(schedule.source(lowering.field(0)), batch_of(shape));
   const Source b = over_batch(schedule.source(lowering.field(1)), batch_of(shape));
   // One row times unpacked columns is a list of dot products, each over contiguous memory. A loop packs them.
+  constexpr int64_t least_dot_depth = 64;  // Below it, adding up the lanes would be most of the work.
   const bool one_row_each = element_count(shape) == element_count(lowering.field(1).shape) / a.shape.back();
   if (!b.packed && !schedule.buffers[b.buffer].is_fixed && one_row_each && b.strides[shape.size() - 2] == 1 &&
-      !follows_from_weights(schedule, b))
+      !follows_from_weights(schedule, b) && (a.shape.back() >= least_dot_depth || shape.back() == 1))
     return as_reduction(lowering);
   return schedule.add_nest({Matmul{}, shape, {a, b}}, dtype, identity_order(shape.size()));
 }

@@ -52,6 +52,16 @@ TEST(Matmul, RunTimeWeightsInEitherOrder) {
   });
 }
 
+TEST(Matmul, ManyRowsByAFewColumns) {
+  for_each_seed(16, [](Random& random) {
+    const int64_t batch = random.size(2), depth = random.between(120, 300);
+    check(random,
+          {random.array(f32, {batch, random.between(30, 70), depth}),
+           random.array(f32, {random.pick({int64_t{1}, batch}), depth, random.size(9)})},
+          product, sum_bound, {{Role::any, Role::weights}, {}, {}, true});
+  });
+}
+
 TEST(Matmul, LargeShapes) {
   // Batch, rows, depth and columns.
   const Dims cases[] = {{1, 257, 515, 263}, {1, 1, 1100, 1301}, {1, 5, 2051, 517}, {1, 16, 769, 1025},

@@ -139,6 +139,7 @@ Reading choose_reading(const Problem& problem) {
   const int64_t lanes = layout.arithmetic.lanes(), rows = problem.rows, depth = problem.depth;
   const bool is_plain = layout.taps == Taps::none, has_vectors = layout.b_column_stride == 1;
   if (is_plain && layout.b_depth_stride == 1 && layout.a_depth_stride == 1 && is_float(layout.arithmetic.a) &&
+      depth >= lanes &&
       rows * problem.columns * (ceil_div(depth, lanes) * 9 / 8 + 3) <
           ceil_div(problem.columns, lanes) * depth * (rows + (has_vectors ? 0 : 7)))
     return Reading::dots;
