@@ -35,7 +35,7 @@ TEST(Movement, LargeTranspose) {
 TEST(Movement, TransposeIntoRowsThatArePagesApart) {
   for_each_seed(10, [](Random& random) {
     const DType type = random.any_type();
-    const Dims shape = {random.size(2), 4096 / size_of(type), random.between(20, 110)};
+    const Dims shape = {random.size(2), 4096 / size_of(type) + random.between(-2, 2), random.between(20, 110)};
     check(random, {random.array(type, shape)},
           [](const auto& x) {
             return transpose(x[0], {0, 2, 1});

@@ -13,9 +13,9 @@ using Lanes = Spec::Lanes;
 
 constexpr int most_fixed_vectors = 8;
 constexpr int64_t transposed_tile = 128;  // Elements along each side of the tiles in which a transpose walks.
-// Lines that are a multiple of this apart share a set of the first cache, which has too few ways for a group of rows.
-// Such a group is transposed into a stage, with room for a task's share of each row, and copied from there.
-constexpr int64_t cache_way = 4096, staged_bytes = 512, stage_pitch = staged_bytes + 3 * cache_line;
+// Lines that are about a multiple of this apart share a set of the first cache, which has too few ways for a group of
+// rows. Such a group is transposed into a stage, with room for a task's share of each row, and copied from there.
+constexpr int64_t cache_way = 4096, near_bytes = 16, staged_bytes = 512, stage_pitch = staged_bytes + 3 * cache_line;
 
 /// The axis along which a map's plainly loaded operand is contiguous, if that is not the swept one.
 int transposed_axis(const ops::Step& step) {
@@ -128,7 +128,9 @@ int LoopsRoutine::choose_kernel(const ops::Step& step, const std::vector<ops::Ac
   const int64_t line_rows = cache_line / step.formula.width();
   stages_ = transposes_ && !spec_.bypasses_cache && step.outputs.size() == 1 && rows_ > 2 * line_rows &&
             spec_.fixed_vectors < 0 && step.outputs[0].strides[swept] == 1 &&
-            step.outputs[0].strides[row_axis] * size_of(step.outputs[0].dtype) % cache_way == 0;
+            columns_ * size_of(step.outputs[0].dtype) >= staged_bytes &&
+            (std::abs(step.outputs[0].strides[row_axis]) * size_of(step.outputs[0].dtype) + near_bytes) % cache_way <=
+                2 * near_bytes;
   if (stages_ && machine().vector_bytes >= cache_line) spec_.unroll = 1;
   if (transposes_ || groups_rows) {
     spec_.row_group =
@@ -153,14 +155,13 @@ void LoopsRoutine::choose_tasks(const ops::Step& step, int threads) {
       spec_.along || spec_.fixed_vectors >= 0 ? 1 : std::max<int64_t>(columns_ / (spec_.unroll * spec_.lanes()), 1);
   if (transposes_ && spec_.bypasses_cache) {
     column_parts_ = blocks;  // Lines can be written anywhere, so a few inputs at a time are read from end to end.
-  } else if (stages_) {
-    column_parts_ = std::min(blocks, ceil_div(columns_ * size_of(step.outputs[0].dtype), staged_bytes));
   } else if (transposes_) {
     row_parts_ = ceil_div(rows_, transposed_tile * std::max<int64_t>(transposed_tile / columns_, 1));
     // Threads that shared a row would share some of the output's lines.
     if (wanted > 1 && outer_count_ == 1) row_parts_ = round_up(row_parts_, threads);
     column_parts_ =
         std::min(blocks, ceil_div(columns_, transposed_tile * std::max<int64_t>(transposed_tile / rows_, 1)));
+    if (stages_) column_parts_ = std::min(blocks, ceil_div(columns_ * size_of(step.outputs[0].dtype), staged_bytes));
   }
   outer_parts_ = std::min(outer_count_, wanted);
   row_parts_ = std::clamp(ceil_div(wanted, outer_parts_ * column_parts_), std::min(row_parts_, row_groups), row_groups);
