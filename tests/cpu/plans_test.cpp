@@ -70,6 +70,7 @@ TEST(Tiles, InnerLoopsNeverSpill) {
         }
 }
 
+/// With zero points, the loop reads several constants for each vector from the stack.
 TEST(Tiles, CodedLoopsNeverSpill) {
   if (!machine().target) GTEST_SKIP() << "the interpreter has no registers";
   const vir::Dots& dots = machine().dots;
