@@ -277,5 +277,9 @@ def held_out() -> list[Case]:
         matmul("few_rows", 4, 11008, 4096), matmul("few_rows", 48, 5120, 13824),
         int4(8, 5120, 12),
         conv(32, 128, 40, 128, 3), conv(48, 96, 56, 192, 3, 2), conv(16, 320, 32, 320, 3),
+        conv(96, 192, 24, 192, 3), conv(40, 512, 20, 256, 3), conv(24, 256, 48, 512, 1), fused(2500, 5120, 1280),
+        matmul("matmul", 5000, 7168, 3584), matmul("unaligned", 1500, 32001, 2048), matmul("few_rows", 24, 6144, 3072),
+        fp8(3000, 7168, 5120), grouped(2048, 2, 8, 3584, 1024), *row_gradients(20000, 1024), *row_gradients(12288, 2560),
+        *conv_gradients(32, 128, 40, 256, 3), attention_step(8, 20, 1024, 64, True), window(4, 8, 6000, 64, 511),
         attention(2, 24, 6000, 6000, 64), attention(8, 32, 2048, 2048, 128, True, 4), attention(2, 8, 4096, 4096, 256),
     ]  # fmt: skip

@@ -23,7 +23,9 @@ class Nvrtc : public testing::TestWithParam<int> {
     EXPECT_FALSE(recorder_.sources().empty());
     for (const std::string& source : recorder_.sources()) {
       try {
-        EXPECT_FALSE(gpu::cuda::compile(source, GetParam()).empty());
+        std::string remarks;
+        EXPECT_FALSE(gpu::cuda::compile(source, GetParam(), &remarks).empty());
+        EXPECT_EQ(remarks.find("Performance Loss"), std::string::npos) << remarks;
       } catch (const Error& error) {
         FAIL() << error.what() << "\n" << source;
       }
@@ -141,6 +143,13 @@ TEST_P(Nvrtc, Products) {
   }
   add(
       s8, {{2, 32, 14, 14}, {64, 32, 3, 3}}, [](const Values& x) { return conv_integer(x[0], x[1]); }, "", true);
+}
+
+TEST_P(Nvrtc, EpiloguesThatTheCopyEngineServes) {
+  for (const int64_t columns : {1024, 1023})
+    add(
+        f16, {{1024, 768}, {columns, 768}}, [](const Values& x) { return relu(matmul(x[0], transpose(x[1]))); },
+        "copied tile=128x128 turns");
 }
 
 TEST_P(Nvrtc, GroupedAndEightBitProducts) {

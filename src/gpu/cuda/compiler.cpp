@@ -48,7 +48,7 @@ std::string compiler_identity(int architecture) {
   return text("NVRTC {}.{} {} {}", major, minor, target_option(architecture), rounding_option);
 }
 
-std::string compile(const std::string& source, int architecture) {
+std::string compile(const std::string& source, int architecture, std::string* remarks) {
   void* program = nullptr;
   nvrtc().create(&program, source.c_str(), "kiln.cu", 0, nullptr, nullptr);
   const std::unique_ptr<void*, int (*)(void**)> owner(&program, nvrtc().destroy.unchecked);
@@ -63,6 +63,7 @@ std::string compile(const std::string& source, int architecture) {
   const char* const options[] = {target.c_str(), rounding_option};
   if (nvrtc().compile.unchecked(program, std::size(options), options) != 0)
     unsupported("NVRTC could not compile a kernel: {}", fetch(nvrtc().log_size, nvrtc().log).c_str());
+  if (remarks) *remarks = fetch(nvrtc().log_size, nvrtc().log);
   return fetch(nvrtc().binary_size, nvrtc().binary);
 }
 

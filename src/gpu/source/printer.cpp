@@ -226,6 +226,12 @@ bool has_rough_outputs(const ops::Step& step) {
   return std::ranges::all_of(step.outputs, [](const ops::Access& x) { return x.dtype == f16 || x.dtype == bf16; });
 }
 
+int stored_result(const ops::Step& step, size_t output) {
+  const int id = step.formula.results[output];
+  const Node& node = step.formula.nodes[id];
+  return node.op == Op::narrow && static_cast<DType>(node.bits) == step.outputs[output].dtype ? node.args[0] : id;
+}
+
 void add_runs(Writer& w, std::vector<Results>& results, const Dims& extents, const std::array<Dims, 3>& axes,
               const Code& which, const Code& row, const Code& column, std::span<const Code> sums) {
   const int64_t rows = element_count(permuted(extents, axes[1])), columns = extents[axes[2][0]];
@@ -255,7 +261,8 @@ void write_epilogue(Writer& writer, const ops::Step& step, const Operands& opera
   for (const Results& run : runs) {
     Codes sums;
     for (const Code& sum : run.sums) sums.push_back(writer.variable(type_name(step.sum_type()), sum));
-    for (int result : std::span(step.formula.results).first(operands.outputs.size())) {
+    for (size_t output = 0; output < operands.outputs.size(); ++output) {
+      const int result = stored_result(step, output);
       values.emplace_back();
       for (int lane = 0; lane < std::ssize(sums); ++lane)
         values.back().push_back(printer.value(result, lane_of(run.place, lane), printer.given(sums[lane])));

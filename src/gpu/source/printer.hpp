@@ -55,6 +55,9 @@ class Printer {
 /// Whether all of a step's outputs are 16-bit floats.
 bool has_rough_outputs(const ops::Step& step);
 
+/// The node of an output, before any rounding that its store does anyway.
+int stored_result(const ops::Step& step, size_t output);
+
 /// A run of a nest's results. Its place lies inside the step's extents even where it is not valid.
 struct Results {
   Place place;

@@ -1,5 +1,6 @@
 // An epilogue that Hopper's copy engine serves. Each warp computes where its sums lie, on panels of 16 rows in shared
-// memory: the engine brings those of one large input, and takes the results away while the warp goes on.
+// memory: the engine brings those of one large input, and takes the results away while the warp goes on. Rows
+// that are not aligned are staged as they lie in memory, and the engine takes all but their ends.
 #pragma once
 
 #include "gpu/tensor_cores/epilogue.hpp"
@@ -25,8 +26,12 @@ class CopiedEpilogue {
   void await_stores(int pending);
 
  private:
+  std::pair<Code, Code> corner_of(const WarpTile& tile, const Code& panel);
   Box box_of(const Operand& operand, const WarpTile& tile, const Code& panel);
-  void write_panel(const WarpTile& tile, const Code& panel, const Code& address, const Code& sums);
+  /// A thread's 16 pairs of results in the loop's panel.
+  Codes results(const WarpTile& tile, const Code& address, const Code& sums);
+  void store_panel(const WarpTile& tile, const Code& address, const Codes& pairs);
+  void store_shifted(const WarpTile& tile, const Codes& pairs);
 
   Writer& w_;
   const Contraction& problem_;
