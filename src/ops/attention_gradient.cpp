@@ -120,18 +120,33 @@ Value times_transposed(const Value& a, Value b) {
   return matmul(widened(a), transpose(widened(b), joined(identity_order(rank - 2), {rank - 1, rank - 2})));
 }
 
+/// Queries by keys: whether causality or the window hides the one from the other.
+Value is_out_of_sight(const Value& dy, const Value& k, const AttentionOptions& options) {
+  const auto positions = [](const Value& x) { return arange(0, squeeze(size_along(x, x.rank() - 2), {0})); };
+  const Value ahead = positions(k) - unsqueeze(positions(dy), {1});
+  return bitwise_or(greater(ahead, options.causal ? 0 : options.keys_after.value_or(Attention::unbounded)),
+                    less(ahead, -options.keys_before.value_or(Attention::unbounded)));
+}
+
+/// Where a finite mask such as -1e9 hides all of a row's keys, their scores are equal, and the log-sum-exp has no
+/// digits left for how many there are. This divides such a row of dy by that count.
+Value shared_among_ties(const Value& dy, const Value& k, const AttentionOptions& options) {
+  if (!options.mask || !is_float(options.mask.dtype()) || options.mask.dtype() == f16) return dy;
+  constexpr double swamps_scores = -0x1p27;
+  const Value seen = where(is_out_of_sight(dy, k, options), -INFINITY, widened(options.mask));
+  const Value top = reduce_max(seen, {-1}, true), ties = reduce_sum(cast(equal(seen, top), f32), {-1}, true);
+  return cast(widened(dy) / where(less(top, swamps_scores), maximum(ties, 1), 1), dy.dtype());
+}
+
 /// This one is spelled out, since a mask may be as large as the scores.
 Value mask_gradient(const Backward& backward, const Value& log_sum_exp, const AttentionOptions& options) {
-  const Value &q = backward.inputs[0], &k = backward.inputs[1], &v = backward.inputs[2], &dy = backward.seed();
-  const auto size = [](const Value& x, int from_end) { return squeeze(size_along(x, x.rank() - from_end), {0}); };
-  const Value ahead = arange(0, size(k, 2)) - unsqueeze(arange(0, size(dy, 2)), {1});
+  const Value &q = backward.inputs[0], &k = backward.inputs[1], &v = backward.inputs[2];
+  const Value dy = shared_among_ties(backward.seed(), k, options);
   const Value products = times_transposed(q, k);
-  const Value scores =
-      (options.scale ? products * *options.scale : products * rsqrt(cast(size(q, 1), f32))) + widened(options.mask);
-  const Value is_hidden =
-      bitwise_or(bitwise_or(greater(ahead, options.causal ? 0 : options.keys_after.value_or(Attention::unbounded)),
-                            less(ahead, -options.keys_before.value_or(Attention::unbounded))),
-                 equal(scores, -INFINITY));
+  const Value scores = (options.scale ? products * *options.scale
+                                      : products * rsqrt(cast(squeeze(size_along(q, q.rank() - 1), {0}), f32))) +
+                       widened(options.mask);
+  const Value is_hidden = bitwise_or(is_out_of_sight(dy, k, options), equal(scores, -INFINITY));
   const Value weights = where(is_hidden, 0, exp(scores - unsqueeze(log_sum_exp, {-1})));
   const Value row_sums = reduce_sum(widened(dy) * widened(backward.result()), {-1}, true);
   return cast(sum_to(weights * (times_transposed(dy, v) - row_sums), options.mask), options.mask.dtype());
@@ -162,8 +177,9 @@ AttentionGradients attention_gradients(const Value& q, const Value& k, const Val
   ops::as_operator("attention_gradients", [&] {
     require(std::ranges::equal(output.shape(), dy.shape(), may_equal),
             "the output is {} and dy is {}, expected one shape", output.shape(), dy.shape());
-    inputs.insert(inputs.end(),
-                  {dy, unsqueeze(log_sum_exp, {-1}), reduce_sum(cast(dy, f32) * cast(output, f32), {-1}, true)});
+    const Value shared = ops::shared_among_ties(dy, k, options);
+    inputs.insert(inputs.end(), {shared, unsqueeze(log_sum_exp, {-1}),
+                                 reduce_sum(cast(shared, f32) * cast(output, f32), {-1}, true)});
   });
   const auto by = [&](int input) {
     return ops::add_node<ops::AttentionGradientBy>(inputs, input, forward, options.scale);

@@ -152,6 +152,22 @@ TEST_P(Nvrtc, EpiloguesThatTheCopyEngineServes) {
         "copied tile=128x128 turns");
 }
 
+TEST_P(Nvrtc, WideIndicesOnTensorCores) {
+  for (const char* strategy : {"mma", "wgmma"}) {
+    add(
+        bf16, {{46341, 64}}, [](const Values& x) { return matmul(x[0], transpose(x[0])); }, strategy);
+    add(
+        bf16, {{1 << 16, 600, 64}},
+        [](const Values& x) {
+          const AttentionOptions options = {.keys_before = 100, .keys_after = 1};
+          return attention_gradients(x[0], x[0], x[0], x[0], attention_log_sum_exp(x[0], x[0], x[0], options), x[0],
+                                     options)
+              .k;
+        },
+        strategy);
+  }
+}
+
 TEST_P(Nvrtc, GroupedAndEightBitProducts) {
   for (const char* strategy : {"mma", "wgmma"}) {
     add(

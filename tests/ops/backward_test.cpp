@@ -198,6 +198,21 @@ TEST(AttentionGradient, LargeSequences) {
   });
 }
 
+TEST(AttentionGradient, ARowThatAFiniteMaskHidesSpreadsEvenly) {
+  for (const double hidden : {-1e9, -3e38})
+    for_each_seed(2, [&](Random& random) {
+      const Array mask =
+          Array::generate(f32, {4, 4}, [&](const Dims& at) { return at[0] == 3 || at[1] > 0 ? hidden : 0; });
+      // The first three rows see key 0 alone, and the last gives each key a quarter.
+      const Array answer = Array::generate(f32, {4, 8}, [](const Dims& at) { return at[0] == 0 ? 3.25 : 0.25; });
+      const auto build = [](const Values& x) {
+        return grad({attention(x[0], x[0], x[1], {.mask = x[2], .causal = true})}, {x[1]})[0];
+      };
+      check(random, {random.array(f32, {4, 8}), random.array(f32, {4, 8}), mask}, {build, answer}, softmax_bound,
+            {{Role::any, Role::fixed}});
+    });
+}
+
 TEST(AttentionGradient, ResultsShareTheirSteps) {
   Graph graph;
   const Value q = graph.input("q", f32, {2, 40, 16}), dy = graph.input("dy", f32, {2, 40, 16}),

@@ -80,7 +80,7 @@ class AttentionWriter {
                        }),
                 matrix(1, true,
                        [&](const Code& line, const Code& depth) {
-                         return problem_.key_at(w_, 1, head_, w_.index("min(keys + {}, {} - 1)", line, end_), depth);
+                         return problem_.key_at(w_, 1, head_, w_.index("lesser(keys + {}, {} - 1)", line, end_), depth);
                        }),
                 "0", w_.size(problem_.depth));
     std::vector<Codes> scores(tile_.thread_rows);
@@ -120,7 +120,7 @@ class AttentionWriter {
                          return problem_.key_at(w_, 2, head_, key,
                                                 w_.or_zero(w_.sum(first_column_, line), problem_.columns));
                        }),
-                "keys", w_.index("min(keys + {}, {})", tile_.columns, end_));
+                "keys", w_.index("lesser(keys + {}, {})", tile_.columns, end_));
   }
 
   const AttentionProblem& problem_;

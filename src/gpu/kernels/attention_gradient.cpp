@@ -41,7 +41,7 @@ Launch write_pass(const Driver& driver, const AttentionProblem& problem, const A
     }
     for (int i = 0; i < block.gradients(); ++i)
       second.add(sums[i], tiles.share(w, first, factors[i]), block.turned(block.other_source(i)), "others",
-                 w.index("min(others + {}, {})", tile.columns, block.end_of_others));
+                 w.index("lesser(others + {}, {})", tile.columns, block.end_of_others));
   }
   for (int i = 0; i < block.gradients(); ++i)
     for (int row = 0; row < wide.thread_rows; ++row)
@@ -67,9 +67,9 @@ GradientBlock::GradientBlock(Writer& writer, const AttentionProblem& problem, bo
     return;
   }
   const Range seeing = problem.nest.queries_seeing({0, lines});
-  first_other = w_.index("max((Index)({} - {}), (Index)0)", first_line, w_.size(std::min(-seeing.first, owned)));
-  end_of_others = w_.index("min((Index)({} + {}), (Index){})", first_line,
-                           w_.size(std::min(seeing.end, problem.queries)), w_.size(problem.queries));
+  first_other = w_.index("greater({} - {}, 0)", first_line, w_.size(std::min(-seeing.first, owned)));
+  end_of_others = w_.index("lesser({} + {}, {})", first_line, w_.size(std::min(seeing.end, problem.queries)),
+                           w_.size(problem.queries));
 }
 
 Matrix GradientBlock::matrix(int source, const Code& first_position, const Code& limit, int most_width) const {

@@ -66,10 +66,10 @@ std::pair<Code, Code> AttentionProblem::keys_seen(Writer& w, const Code& head, c
                                                   const Code& part, int64_t part_keys) const {
   const auto [low, high] = sight(w, head, first_row, tile_rows, false);
   const Code first = w.product(part, w.size(part_keys));
-  Code end = w.index("min((Index)({} + {}), (Index){})", first, w.size(part_keys),
+  Code end = w.index("lesser({} + {}, {})", first, w.size(part_keys),
                      nest.cached ? w.sum(past(w, head), w.size(queries)) : w.size(keys));
-  if (!high.empty()) end = w.index("min({}, (Index)({} + 1))", end, high);
-  return {low.empty() ? first : w.index("max((Index){}, {})", first, low), end};
+  if (!high.empty()) end = w.index("lesser({}, {} + 1)", end, high);
+  return {low.empty() ? first : w.index("greater({}, {})", first, low), end};
 }
 
 int64_t AttentionProblem::count_seen(int tile_rows, int64_t part_keys) const {
@@ -88,7 +88,7 @@ Code AttentionProblem::scaled(Writer& w, const Code& x, int source, const Code& 
                               const Code& end) const {
   if (!nest.scaled) return x;
   const int scales = static_cast<int>(operands.sources.size()) - nest.cache_sources() + source - 1;
-  const Code offset = key_at(w, scales, head, w.index("min((Index){}, {} - 1)", key, end), "0");
+  const Code offset = key_at(w, scales, head, w.index("lesser({}, {} - 1)", key, end), "0");
   return w.let("float", "{} * {}", x, load(w, operands.sources[scales], offset, 1).element(w, 0));
 }
 

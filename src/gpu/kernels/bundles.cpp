@@ -50,7 +50,7 @@ void Bundles::add_sort(Routine& routine, const Driver& driver) const {
   w.line("for (int i = 0; i < {4}; ++i) {3} = i == THREAD ? {2} : {3}, {1} += {0}[2 * i], {2} += {0}[2 * i + 1];",
          counts, lower, own, next, w.threads);
   const auto first_bundle = [&](const Code& before, const Code& matrix) {
-    return w.index("min((Index){0}, (Index)({0} + {1} * {2}) / {3})", before, matrix, rows - 1, rows);
+    return w.index("lesser({0}, ({0} + {1} * {2}) / {3})", before, matrix, rows - 1, rows);
   };
   const Code first = first_bundle(lower, "BLOCK"), end = first_bundle(w.sum(lower, own), "(BLOCK + 1)");
   const Code places = w.index("{} + {} * {}", w.size(count), first, rows);

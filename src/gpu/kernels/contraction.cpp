@@ -28,8 +28,7 @@ void write_contraction(Routine& routine, const Driver& driver, const Contraction
   const Code first_row = w.product(place.row_tile, tile.rows),
              first_column = w.product(place.column_tile, tile.columns);
   const Code first = w.product(place.part, w.size(strategy.part_depth));
-  const Code end =
-      w.index("min((Index)({} + {}), (Index){})", first, w.size(strategy.part_depth), w.size(problem.depth));
+  const Code end = w.index("lesser({} + {}, {})", first, w.size(strategy.part_depth), w.size(problem.depth));
 
   TileProduct product(w, tile, type, false);
   const Code sums = w.array(is_float(type) ? type_name(type) : "uint", count, "0");

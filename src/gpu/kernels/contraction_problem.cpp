@@ -212,7 +212,7 @@ TilePlace::TilePlace(Writer& w, const Code& block, int64_t batch, int64_t parts,
     return;
   }
   const auto [which_band, in_band] = w.divide(index[2], band * column_tiles);
-  const Code height = w.index("min((Index){0}, {1} - {2} * {0})", band, w.size(row_tiles), which_band);
+  const Code height = w.index("lesser({0}, {1} - {2} * {0})", band, w.size(row_tiles), which_band);
   column_tile = w.index("{} / {}", in_band, height);
   row_tile = w.index("{} * {} + {} - {} * {}", which_band, band, in_band, column_tile, height);
 }

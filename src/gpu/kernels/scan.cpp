@@ -32,7 +32,7 @@ Launch write_scan(const Driver& driver, const ops::Step& step) {
              member = w.index("THREAD / {}", threads / team);
   const Code stretch = w.size(ceil_div(length, team)), first = w.product(member, stretch);
   const Code end =
-      w.index("{} ? min({} + {}, (Index){}) : 0", w.is_below(row, w.size(rows)), first, stretch, w.size(length));
+      w.index("{} ? lesser({} + {}, {}) : 0", w.is_below(row, w.size(rows)), first, stretch, w.size(length));
   const Place place = {{without(identity_order(step.extents.size()), 1U << axis), row}, {{axis}, "i"}};
   const Code sum = w.variable(type, "0");
   const auto sweep = [&](bool stores) {

@@ -22,10 +22,10 @@ Code ranges_that_land(Writer& w, const Operand& indices, int axis, int64_t count
   const Code share = w.size(round_up(ceil_div(count, w.threads), batch));
   const Code low = w.variable("Index", w.size(count)), high = w.variable("Index", "0");
   {
-    const Writer::Scope each = w.block(
-        "for (Index i = THREAD * {0}; i < min((Index)(THREAD + 1) * {0}, (Index){1}); ++i)", share, w.size(count));
+    const Writer::Scope each =
+        w.block("for (Index i = THREAD * {0}; i < lesser((THREAD + 1) * {0}, {1}); ++i)", share, w.size(count));
     const Code place = load(w, indices, w.product("i", w.size(indices.strides[axis])), 1).element(w, 0);
-    w.line("if ({0} >= {1} && {0} < {2}) {3} = min({3}, i - i % {5}), {4} = i + 1;", place, first, end, low, high,
+    w.line("if ({0} >= {1} && {0} < {2}) {3} = lesser({3}, i - i % {5}), {4} = i + 1;", place, first, end, low, high,
            batch);
   }
   w.line("{0}[2 * THREAD] = {1}, {0}[2 * THREAD + 1] = {2};", ranges, low, high);
@@ -52,7 +52,7 @@ Launch write_scatter(const Driver& driver, const ops::Step& step) {
   const int64_t padded_lines = shares_indices ? round_up(lines, w.threads) : lines;
   const auto [stretch, line] = w.divide(w.index("BLOCK * {} + THREAD", w.threads), padded_lines);
   const Code first = w.product(stretch, w.size(length));
-  const Code end = w.index("min({} + {}, (Index){})", first, w.size(length), w.size(size));
+  const Code end = w.index("lesser({} + {}, {})", first, w.size(length), w.size(size));
   const Dims order = memory_order(step.extents, step.outputs[0].strides);
   const Dims across = permuted(replaced(step.extents, 1U << axis, 1), order);
   const auto line_of = [&, line = line](const Operand& operand) {
@@ -84,7 +84,7 @@ Launch write_scatter(const Driver& driver, const ops::Step& step) {
                                        shares_indices ? ranges + "[j + 1]" : count, batch);
     Codes places, lands, news;
     for (int i = 0; i < batch; ++i) {
-      const Code at = w.index("min(i + {}, (Index){} - 1)", i, count);
+      const Code at = w.index("lesser(i + {}, {} - 1)", i, count);
       places.push_back(w.index("{}", load(w, indices, in_indices(at), 1).element(w, 0)));
       lands.push_back(w.let("bool", "i + {0} < {1} && {2} >= {3} && {2} < {4}", i, count, places[i], first, end));
       news.push_back(load(w, updates, in_updates(at), 1, lands[i]).element(w, 0));

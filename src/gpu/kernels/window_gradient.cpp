@@ -36,8 +36,8 @@ void write(Routine& routine, const Driver& driver, const ops::Step& step, int la
       w.sum(w.product(w.divide(output, step.extents[0] / groups).first, w.size(step.extents[1])), input);
   const Code sums = w.array(type_name(step.sum_type()), taps * lanes, "0");
   {
-    const Writer::Scope each = w.block("for (Index run = {0} * {1}; run < min({0} * {1} + {1}, (Index){2}); ++run)",
-                                       part, w.size(length), w.size(element_count(runs)));
+    const Writer::Scope each = w.block("for (Index run = {0} * {1}; run < lesser({0} * {1} + {1}, {2}); ++run)", part,
+                                       w.size(length), w.size(element_count(runs)));
     Codes first = w.unravel("run", runs);
     first.back() = w.product(first.back(), run);
     // Gives the element at the run's start times `steps`, plus `shifts`, and whether there is one.

@@ -11,6 +11,11 @@ namespace {
 
 using Kind = Parameter::Kind;
 
+/// With `min` and `max`, a literal beside a wide index would be ambiguous.
+constexpr std::string_view index_functions = R"(FUNCTION Index lesser(Index a, Index b) { return min(a, b); }
+FUNCTION Index greater(Index a, Index b) { return max(a, b); }
+)";
+
 bool needs_wide_index(const ops::Step& step) {
   constexpr int64_t most = INT32_MAX - (1 << 26);  // Tiles overhang a tensor.
   const auto is_far = [](const Dims& shape, const Dims& strides) {
@@ -235,9 +240,10 @@ Launch Writer::finish(int64_t blocks) {
   std::string locals;
   for (const auto& [name, array] : local_arrays_)
     locals += text("  SHARED {} {}[{}];\n", array.first, name, array.second);
-  const std::string source = text("{}typedef {} Index;\n{}\nKERNEL({}, {}) {}(\n    {}) {{\n{}{}{}{}}}\n",
-                                  prelude(device), is_wide_ ? "long" : "int", definitions_, threads, resident_blocks,
-                                  name_, declarations_, locals, setup_, has_begun_ ? "" : "  BEGIN();\n", body_);
+  const std::string source =
+      text("{}typedef {} Index;\n{}{}\nKERNEL({}, {}) {}(\n    {}) {{\n{}{}{}{}}}\n", prelude(device),
+           is_wide_ ? "long" : "int", index_functions, definitions_, threads, resident_blocks, name_, declarations_,
+           locals, setup_, has_begun_ ? "" : "  BEGIN();\n", body_);
   launch_.kernel = driver_.kernel(name_, source, dynamic_bytes);
   launch_.blocks = blocks;
   launch_.threads = threads;

@@ -146,7 +146,7 @@ void prefetch_inputs(Writer& w, const Contraction& problem, const WarpTile& tile
       for (int first = 0; first < tile.columns; first += 2 * line) {
         const Code row = w.index("{} + {} + THREAD % 16", tile.first_row, band * tile.band_spacing);
         const Code column =
-            w.index("{} + min({} + THREAD / 16 % 2 * {}, {})", tile.first_column, first, line, tile.columns - 1);
+            w.index("{} + lesser({} + THREAD / 16 % 2 * {}, {})", tile.first_column, first, line, tile.columns - 1);
         const Place place = {{problem.batch_axes, tile.which},
                              {problem.row_axes, w.or_zero(row, problem.rows)},
                              {problem.column_axes, w.or_zero(column, problem.columns)}};

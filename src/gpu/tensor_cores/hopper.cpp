@@ -81,7 +81,7 @@ Box Tiles::box(Writer& w, int panel_rows, const Code& which, const Code& inner, 
 
 void Box::load(Writer& w, const Code& to, const Code& barrier, int mask) const {
   const auto rank = static_cast<int>(coordinates.size());
-  std::string inputs = text(R"("r"({}), "r"({}), {})", to, barrier, inputs_of(*this)), rest;
+  std::string inputs = text(R"("r"((uint)({})), "r"({}), {})", to, barrier, inputs_of(*this)), rest;
   if (!offsets.empty()) rest = ", {" + operands_from(3 + rank, rank - 2) + "}";
   if (mask) inputs += text(R"(, "h"((ushort){}))", mask), rest += text(", %{}", 3 + rank + offsets.size());
   w.line(R"(asm volatile("cp.async.bulk.tensor.{}d.shared::cluster.global{}.mbarrier::complete_tx::bytes{} ")"

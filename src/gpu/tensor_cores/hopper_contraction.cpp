@@ -78,7 +78,7 @@ class HopperWriter {
             w_.index("({0} * {1} + BLOCK % {1}) * {2}", place.row_tile, s_.cluster, s_.rows()),
             w_.product(place.column_tile, s_.columns),
             first,
-            w_.index("min((Index)({} + {}), (Index){})", first, w_.size(s_.part_slices), w_.size(sides_.slices))};
+            w_.index("lesser({} + {}, {})", first, w_.size(s_.part_slices), w_.size(sides_.slices))};
   }
 
   Code stage_of(const Ring& ring) {
@@ -96,7 +96,7 @@ class HopperWriter {
   void prefetch_b() {
     const Writer::Scope one = w_.block("if (THREAD == 32)");
     const Work tile = work(w_.index("BLOCK / {}", s_.cluster));
-    const Writer::Scope slices = w_.block("for (Index slice = {0}; slice < min({0} + {1}, {2}); ++slice)",
+    const Writer::Scope slices = w_.block("for (Index slice = {0}; slice < lesser({0} + {1}, {2}); ++slice)",
                                           tile.first_slice, s_.stages, tile.end_slice);
     for (const Box& box : share_of_b(tile, "slice").second) box.prefetch(w_);
   }
@@ -236,9 +236,11 @@ double cycles_of(const Capabilities& device, const Contraction& problem, const T
   // One chain of dependent instructions leaves gaps, and so does one group.
   const double products = s.rows() * s.columns / 32.0 + (s.rows() == 64 || types.sums_roughly() ? 150
                                                          : s.sharing_groups() > 1               ? 0
-                                                                                                : 50);
+                                                                                                : 30);
+  // The engine is slow at windows that skip positions.
+  const double gathering = problem.geometry && problem.geometry->strides.back() > 1 ? 5.0 * s.rows() : 0;
   const double slice =
-      std::max({products + 0.08 * reads, reads, loaded / std::min(72.0, 54 / crowding), 1200.0 / s.stages});
+      std::max({products + 0.08 * reads, gathering, reads, loaded / std::min(72.0, 54 / crowding), 1200.0 / s.stages});
   const double main_loop = slice * static_cast<double>(s.part_slices);
   const double issued = s.bands * s.columns / 2.0 *
                         (s.copied_bytes ? CopiedEpilogue::cycles(problem) : epilogue_cycles(problem, s.parts));

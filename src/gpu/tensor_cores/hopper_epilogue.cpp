@@ -182,8 +182,8 @@ void CopiedEpilogue::store_shifted(const WarpTile& tile, const Codes& pairs) {
   const Place place = {{problem_.batch_axes, tile.which}, {problem_.row_axes, w_.or_zero(row, problem_.rows)}};
   const Code start = w_.let("long", "(long){} + 2 * ((long){} + {})", w_.pointer(output.number),
                             offset_of(w_, problem_.step.extents, output, place), first_column);
-  const Code bytes = w_.let("int", "{} < {} ? 2 * max(min({} - {}, (Index){}), (Index)0) : 0", row,
-                            w_.size(problem_.rows), w_.size(problem_.columns), first_column, 2 * panel_columns);
+  const Code bytes = w_.let("int", "{} < {} ? 2 * greater(lesser({} - {}, {}), 0) : 0", row, w_.size(problem_.rows),
+                            w_.size(problem_.columns), first_column, 2 * panel_columns);
   const Code staged = w_.let("uint", "{} + THREAD % 16 * {} + {} % 16U", panels_, shifted_pitch, "(uint)" + start);
   {
     const Writer::Scope first_of_two = w_.block("if (panel % 2 == 0)");

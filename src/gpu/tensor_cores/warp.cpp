@@ -35,8 +35,8 @@ void SharedTile::fill(Writer& w, const Code& address, const Matrix& matrix, cons
                outer = w.index("(uint){} / {} + {}", number, across, is_even ? start / across : 0);
     const Code here = w.sum(first, is_along_depth ? inner : outer);
     const auto [offset, inside, room] = matrix.find(is_along_depth ? outer : inner, here);
-    Code count = is_along_depth ? w.index("min({} - {}, (Index){})", end, here, width) : std::to_string(width);
-    if (!room.empty()) count = w.index("max(min((Index){}, {}), (Index)0)", count, room);
+    Code count = is_along_depth ? w.index("lesser({} - {}, {})", end, here, width) : std::to_string(width);
+    if (!room.empty()) count = w.index("greater(lesser({}, {}), 0)", count, room);
     const Code exists = w.both(w.let("bool", "{} < {}", here, end), inside);
     const Writer::Scope wanted = w.when(start + w.threads <= runs ? "" : text("THREAD < {}", runs - start));
     w.line("copy_async<{0}>({1} + {2} * {3} + {4} * {5}, {6} + (long)({7} ? {8} : 0) * {5}, {7} ? {9} * {5} : 0);",
@@ -96,9 +96,9 @@ void multiply_held(Writer& w, const TensorTypes& types, const Code& sums, const 
                    const Code& b_address, const Code& line, int lines) {
   for (int k = 0; k < b.depth; k += 16)
     for (int first = 0; first < lines; first += 16)
-      multiply_fragments(
-          w, types, sums, first / 2, text("make_uint4({0}[{1}], {0}[{1} + 1], {0}[{1} + 2], {0}[{1} + 3])", a, k / 4),
-          b.fragment(w, b_address, w.index("min((Index){}, (Index){})", w.sum(line, first), b.lines - 16), k));
+      multiply_fragments(w, types, sums, first / 2,
+                         text("make_uint4({0}[{1}], {0}[{1} + 1], {0}[{1} + 2], {0}[{1} + 3])", a, k / 4),
+                         b.fragment(w, b_address, w.index("lesser({}, {})", w.sum(line, first), b.lines - 16), k));
 }
 
 std::vector<std::pair<Code, Codes>> runs_of_row(Writer& w, const Code& sums, int columns, int half) {

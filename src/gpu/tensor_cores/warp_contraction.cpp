@@ -38,7 +38,7 @@ void write(Routine& routine, const Driver& driver, const Contraction& problem, c
   problem.skip_if_empty(w, place.which, "return");
   const Code first_row = w.product(place.row_tile, s.rows), first_column = w.product(place.column_tile, s.columns);
   const Code first = w.product(place.part, w.size(s.part_depth));
-  const Code end = w.index("min((Index)({} + {}), (Index){})", first, w.size(s.part_depth), w.size(problem.depth));
+  const Code end = w.index("lesser({} + {}, {})", first, w.size(s.part_depth), w.size(problem.depth));
   const Code warp_row = w.index("THREAD / {} * {}", warp * s.column_warps, s.rows / s.row_warps),
              warp_column = w.index("THREAD / {} % {} * {}", warp, s.column_warps, s.columns / s.column_warps);
   const WarpTile own{s.rows / s.row_warps / 16,
