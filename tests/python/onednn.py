@@ -1,6 +1,8 @@
 """oneDNN's C API through ctypes, so that the real library and Kiln's stand-in can be loaded side by side."""
 
 import ctypes
+import functools
+import os
 from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,11 +45,24 @@ def names_of(function: ctypes._CFuncPtr, values: list[int]) -> dict[str, int]:
     return {function(value).decode(): value for value in values}
 
 
+@functools.cache
+def open_library(path: Path) -> ctypes.CDLL:
+    """conda's oneDNN may need its own libstdc++, newer than the one that this process has. It then gets a namespace."""
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError:
+        dlmopen, new_namespace = ctypes.CDLL(None).dlmopen, c_int64(-1)
+        dlmopen.restype = c_void_p
+        if handle := dlmopen(new_namespace, os.fsencode(path), os.RTLD_NOW):
+            return ctypes.CDLL(str(path), handle=handle)
+        raise
+
+
 class Library:
     """It frees no descriptors: tests are short."""
 
     def __init__(self, path: Path) -> None:
-        self.c = ctypes.CDLL(str(path))
+        self.c = open_library(path)
         self.c.dnnl_primitive_desc_query_md.restype = c_void_p
         self.c.dnnl_memory_desc_get_size.restype = c_size_t
         self.types = names_of(self.c.dnnl_dt2str, [*range(15)])
