@@ -281,6 +281,17 @@ def test_saved_tensors_keep_kilns_layout():
     assert all(each.is_contiguous(memory_format=torch.channels_last) for each in images)
 
 
+def test_no_step_is_wasted():
+    """Running statistics are updated in place, and attention gives its log-sum-exp in the same pass."""
+    norm, block = compiled(nn.BatchNorm2d(5)), compiled(Block())
+    with kiln.torch.profile() as steps:
+        norm(torch.randn(4, 5, 6, 6))
+    assert "copy" not in [step.operators for step in steps]
+    with kiln.torch.profile() as steps:
+        block(torch.randn(2, 10, 64))
+    assert [step.nest for step in steps].count("attention") == 1
+
+
 def test_pytorch_may_read_what_kiln_saved():
     class Mixed(nn.Conv2d):
         def forward(self, x):
