@@ -133,16 +133,26 @@ def largest_error(sessions: list[Any], feeds: list[Feed]) -> float:
     return max(np.linalg.norm(ours - peers) / np.linalg.norm(peers) for ours, peers in pairs)
 
 
-def median_seconds(sessions: list[Any], feed: Feed, rounds: int) -> list[float]:
-    times: list[list[float]] = [[] for _ in sessions]
-    for _ in range(rounds):
-        for session, seconds in zip(sessions, times, strict=True):
-            sleep(0.05)  # The other library's threads stop spinning.
-            deadline = perf_counter() + 0.1
-            while (start := perf_counter()) < deadline:
-                session.run(None, feed)
-                seconds.append(perf_counter() - start)
-    return [median(seconds) for seconds in times]
+def seconds_of(session: Any, feed: Feed) -> float:
+    start = perf_counter()
+    session.run(None, feed)
+    return perf_counter() - start
+
+
+def repeated_seconds(session: Any, feed: Feed) -> float:
+    times = [seconds_of(session, feed)]
+    while sum(times) < 0.1:
+        times.append(seconds_of(session, feed))
+    return median(times)
+
+
+def in_turns(sessions: list[Any], feeds: list[Feed], measure: Callable[[Any, Feed], float]) -> np.ndarray:
+    """A time for each feed and session. The pause lets the other library's threads stop spinning."""
+    return np.array([[sleep(0.05) or measure(session, feed) for session in sessions] for feed in feeds])
+
+
+def print_row(name: str, file: str, ours: float, peers: float, error: float) -> None:
+    print(f"| {name} | {file} | {peers * 1e3:.1f} | {ours * 1e3:.1f} | {peers / ours:.2f} | {error:.0e} |", flush=True)
 
 
 def main() -> None:
@@ -167,9 +177,16 @@ def main() -> None:
             error = largest_error(sessions, feeds)
             if not error < TOLERANCE:
                 raise SystemExit(f"{path}: Kiln is {error:.1e} from ONNX Runtime, in relative L2")
-            ours, peers = median_seconds(sessions, feeds[0], arguments.rounds)
-            figures = f"{peers * 1e3:.1f} | {ours * 1e3:.1f} | {peers / ours:.2f} | {error:.0e}"
-            print(f"| {name} | {exporter} | {figures} |", flush=True)
+            times = in_turns(sessions, feeds[:1] * arguments.rounds, repeated_seconds)
+            print_row(name, exporter, *np.median(times, 0), error)
+            if name == "piper":  # Each sentence has its own length, which Kiln has to plan.
+                sentences = [voice_feed(length) for length in np.random.default_rng(0).permutation(range(20, 140, 4))]
+                print_row(
+                    "piper, a new length at each call",
+                    exporter,
+                    *in_turns(sessions, sentences, seconds_of).mean(0),
+                    error,
+                )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "base/lock.hpp"
@@ -24,6 +25,8 @@ class Workspaces {
         pool.free_.pop_back();
       }
       if (block_.bytes >= bytes) return;
+      // Shapes that keep growing would otherwise fault in a whole new block each time. Untouched room costs nothing.
+      if (block_.memory) bytes += std::min<int64_t>(bytes / 2, 256 << 20);
       block_ = {};
       block_ = {allocate(bytes), bytes};
     }

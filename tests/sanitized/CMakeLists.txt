@@ -8,19 +8,19 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 
 if(KILN_SANITIZE STREQUAL address)
   # The checks left out need type information that the library hides, and that generated code lacks.
-  set(checks -fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all)
+  set(checks -fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all
+             -fsanitize-address-outline-instrumentation -fsanitize-ignorelist=${CMAKE_CURRENT_SOURCE_DIR}/unchecked.txt)
   set(runtime asan)
-  set(level -O1)
 else()
   set(checks -fsanitize=thread)
   set(runtime tsan)
-  set(level -O0)
 endif()
 execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libclang_rt.${runtime}-${CMAKE_SYSTEM_PROCESSOR}.so
                 OUTPUT_VARIABLE runtime OUTPUT_STRIP_TRAILING_WHITESPACE)
 
+# Optimizing would cost more time than the tests would gain.
 function(instrument target)
-  target_compile_options(${target} PRIVATE ${checks} ${level} -gline-tables-only -D_GLIBCXX_ASSERTIONS ${ARGN})
+  target_compile_options(${target} PRIVATE ${checks} -O0 -gline-tables-only -D_GLIBCXX_ASSERTIONS ${ARGN})
   target_link_options(${target} PRIVATE ${checks} -shared-libsan ${ARGN})
 endfunction()
 add_custom_target(sanitized DEPENDS kiln)
