@@ -62,6 +62,24 @@ TEST(Endurance, ProgramsOutliveTheThreadsThatMadeThem) {
   on_new_thread([&] { program.reset(); });
 }
 
+TEST(Endurance, ConcurrentRunsOfAProgramInSegments) {
+  Graph graph;
+  const Value x = graph.input("x", f32, {dynamic});
+  graph.output(reduce_sum(gather_nd(x, nonzero(x))));
+  const Program program = compile(graph);
+  std::vector<std::future<void>> threads(4);
+  for (std::future<void>& thread : threads)
+    thread = std::async(std::launch::async, [&] {
+      std::vector<float> counting;
+      for (int size = 1; size < 40; ++size) {
+        counting.push_back(static_cast<float>(size % 2 * size));
+        const int odd = (size + 1) / 2;
+        EXPECT_EQ(*program.run({view(counting.data(), {size})})[0].data<float>(), odd * odd);
+      }
+    });
+  for (std::future<void>& thread : threads) thread.get();
+}
+
 // Some CPUs take twenty times as long over a denormal, unless each thread that works flushes them.
 TEST(Endurance, AllThreadsFlushDenormalsWhenAsked) {
   const Dims shape = {1, 32, 64, 64};

@@ -227,6 +227,21 @@ TEST(HardCase, FullyMaskedRows) {
   }
 }
 
+TEST(HardCase, OneNanReachesNinePositions) {
+  Array x = filled({1, 64, 28, 28}, 1);
+  x.values[x.offset({0, 30, 14, 14})] = not_a_number;
+  const auto taps = [](int64_t at) { return at == 0 || at == 27 ? 2 : 3; };
+  const Array answer = Array::generate(f32, x.shape, [&](const Dims& at) {
+    return std::abs(at[2] - 14) <= 1 && std::abs(at[3] - 14) <= 1 ? not_a_number : 64 * taps(at[2]) * taps(at[3]);
+  });
+  expect_answer(
+      {x, filled({64, 64, 3, 3}, 1)},
+      [](const Values& x) {
+        return conv(x[0], x[1], {}, {{}, {}, {1, 1}, {1, 1}});
+      },
+      answer, {.relative = 2e-5}, static_weights);
+}
+
 TEST(HardCase, LargeConvKeepsNanAndInfinityLocal) {
   for (const DType type : {f32, bf16})
     for_each_seed(3, [&](Random& random) {

@@ -38,13 +38,15 @@ function(add_sanitized_test name)
                    UBSAN_OPTIONS=print_stacktrace=1 OMP_WAIT_POLICY=passive ${ARGN})
 endfunction()
 set(ops_test ${KILN_PLAIN_BUILD}/bin/ops_test)
+set(pytest PYTHONPATH=${KILN_PLAIN_BUILD}/python OPENBLAS_NUM_THREADS=1 ${Python_EXECUTABLE} -m pytest -q --capture=sys)
 
 if(KILN_SANITIZE STREQUAL thread)
   # Archer tells the sanitizer how OpenMP's threads wait for each other.
   cmake_path(GET OpenMP_omp_LIBRARY PARENT_PATH openmp_folder)
   find_library(archer archer HINTS ${openmp_folder} REQUIRED)
-  add_sanitized_test(concurrency OMP_TOOL_LIBRARIES=${archer} OMP_NUM_THREADS=3 KILN_TEST_EFFORT=0.1
-                     TSAN_OPTIONS=ignore_noninstrumented_modules=1 ${ops_test} --gtest_filter=*Concurrent*:*Threads*)
+  set(threads OMP_TOOL_LIBRARIES=${archer} OMP_NUM_THREADS=3 TSAN_OPTIONS=ignore_noninstrumented_modules=1)
+  add_sanitized_test(concurrency ${threads} KILN_TEST_EFFORT=0.1 ${ops_test} --gtest_filter=*Concurrent*:*Threads*)
+  add_sanitized_test(python_threads ${threads} ${pytest} -k threads tests/python/test_jit.py tests/python/test_onnx_graphs.py)
   return()
 endif()
 
@@ -53,8 +55,7 @@ add_sanitized_test(interpreter KILN_ISA=interpreter ${ops_test} --gtest_filter=L
 add_sanitized_test(opencl ASAN_OPTIONS=detect_leaks=0 KILN_TEST_DEVICE=opencl KILN_TEST_EFFORT=0.02
                    POCL_WORK_GROUP_SPECIALIZATION=0 ${ops_test} --gtest_filter=Fusion.*)
 # Python never frees all that it allocates.
-add_sanitized_test(onnx ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=${KILN_PLAIN_BUILD}/python ${Python_EXECUTABLE} -m pytest
-                   -q --capture=sys -p no:cacheprovider tests/python/test_onnx_nodes.py tests/python/test_onnx_files.py)
+add_sanitized_test(onnx ASAN_OPTIONS=detect_leaks=0 ${pytest} tests/python/test_onnx_nodes.py tests/python/test_onnx_files.py)
 
 # Each fuzzer starts from a folder of seeds that seeds.py writes, and always tries the same inputs.
 function(add_fuzzer name runs)
