@@ -160,7 +160,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", default=[*MODELS], help=f"of {', '.join(MODELS)}")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=7, help="0 only exports")
+    parser.add_argument("--rounds", type=int, default=5, help="0 only exports")
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
     print("| Model | File | ONNX Runtime, ms | Kiln, ms | Ratio | Error |\n|---|---|---|---|---|---|")

@@ -58,8 +58,8 @@ add_sanitized_test(opencl ASAN_OPTIONS=detect_leaks=0 KILN_TEST_DEVICE=opencl KI
 add_sanitized_test(onnx ASAN_OPTIONS=detect_leaks=0 ${pytest} tests/python/test_onnx_nodes.py tests/python/test_onnx_files.py)
 
 # Each fuzzer starts from a folder of seeds that seeds.py writes, and always tries the same inputs.
-function(add_fuzzer name runs)
-  list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/frontends/ OUTPUT_VARIABLE parser)
+function(add_fuzzer name runs megabytes)
+  list(TRANSFORM ARGN REPLACE .+ ${PROJECT_SOURCE_DIR}/frontends/cli/\\0.cpp OUTPUT_VARIABLE parser)
   add_executable(fuzz_${name} fuzz_${name}.cpp ${parser})
   add_dependencies(sanitized fuzz_${name})
   instrument(fuzz_${name} -fsanitize=fuzzer)
@@ -67,13 +67,14 @@ function(add_fuzzer name runs)
   target_link_libraries(fuzz_${name} PRIVATE kiln::kiln fmt::fmt)
   cmake_path(GET runtime PARENT_PATH runtime_folder)
   set_target_properties(fuzz_${name} PROPERTIES BUILD_RPATH ${runtime_folder})
-  add_sanitized_test(fuzz_${name} KILN_MEMORY_MB=64 $<TARGET_FILE:fuzz_${name}> -seed=1 -runs=${runs} -max_len=4096
-                     -timeout=60 -artifact_prefix=${PROJECT_BINARY_DIR}/ ${PROJECT_BINARY_DIR}/seeds/${name})
+  add_sanitized_test(fuzz_${name} KILN_MEMORY_MB=${megabytes} $<TARGET_FILE:fuzz_${name}> -seed=1 -runs=${runs} -max_len=4096
+                     -timeout=60 -close_fd_mask=3 -artifact_prefix=${PROJECT_BINARY_DIR}/ ${PROJECT_BINARY_DIR}/seeds/${name})
   set_tests_properties(fuzz_${name} PROPERTIES FIXTURES_REQUIRED seeds)
 endfunction()
 add_test(NAME seeds COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/seeds.py ${PROJECT_BINARY_DIR}/seeds)
 set_tests_properties(seeds PROPERTIES FIXTURES_SETUP seeds)
 
-add_fuzzer(onnx 10000)
-add_fuzzer(npy 30000 cli/npy.cpp cli/tensors.cpp cli/text.cpp)
-add_fuzzer(descriptor 30000 cli/descriptor.cpp cli/text.cpp)
+add_fuzzer(onnx 10000 16)
+add_fuzzer(npy 30000 16 npy tensors text)
+add_fuzzer(descriptor 30000 16 descriptor text)
+add_fuzzer(bench 2000 2 batch bench descriptor problem replay tensors text timing)
