@@ -10,18 +10,19 @@ if(KILN_SANITIZE STREQUAL address)
   # The checks left out need type information that the library hides, and that generated code lacks.
   set(checks -fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all
              -fsanitize-address-outline-instrumentation -fsanitize-ignorelist=${CMAKE_CURRENT_SOURCE_DIR}/unchecked.txt)
-  set(runtime asan)
+  set(runtime_query ${CMAKE_CXX_COMPILER} -print-file-name=libclang_rt.asan-${CMAKE_SYSTEM_PROCESSOR}.so)
+  set(link_options ${checks} -shared-libsan)
 else()
   set(checks -fsanitize=thread)
-  set(runtime tsan)
+  set(runtime_query g++ -print-file-name=libtsan.so) # clang 14's own crashes when it is preloaded.
 endif()
-execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libclang_rt.${runtime}-${CMAKE_SYSTEM_PROCESSOR}.so
-                OUTPUT_VARIABLE runtime OUTPUT_STRIP_TRAILING_WHITESPACE)
+execute_process(COMMAND ${runtime_query} OUTPUT_VARIABLE runtime OUTPUT_STRIP_TRAILING_WHITESPACE)
+target_link_libraries(kiln PRIVATE ${runtime})
 
 # Optimizing would cost more time than the tests would gain.
 function(instrument target)
   target_compile_options(${target} PRIVATE ${checks} -O0 -gline-tables-only -D_GLIBCXX_ASSERTIONS ${ARGN})
-  target_link_options(${target} PRIVATE ${checks} -shared-libsan ${ARGN})
+  target_link_options(${target} PRIVATE ${link_options} ${ARGN})
 endfunction()
 add_custom_target(sanitized DEPENDS kiln)
 instrument(kiln)
@@ -36,6 +37,7 @@ function(add_sanitized_test name)
   add_test(NAME ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
            COMMAND setarch --addr-no-randomize env LD_PRELOAD=${runtime}:$<TARGET_FILE:kiln>
                    UBSAN_OPTIONS=print_stacktrace=1 OMP_WAIT_POLICY=passive ${ARGN})
+  set_tests_properties(${name} PROPERTIES FAIL_REGULAR_EXPRESSION "cannot be preloaded")
 endfunction()
 set(ops_test ${KILN_PLAIN_BUILD}/bin/ops_test)
 set(pytest PYTHONPATH=${KILN_PLAIN_BUILD}/python OPENBLAS_NUM_THREADS=1 ${Python_EXECUTABLE} -m pytest -q --capture=sys)

@@ -408,7 +408,7 @@ class Generator {
 
   void store_output(size_t output, const Pointers& pointers, Slots slots, std::span<NodeValues> values) {
     emit(formula_.results[output], pointers, slots, values);
-    if (spec_.summed_outputs >> output & 1) return add_to_output(output, pointers, slots, values);
+    if (uint64_t{spec_.summed_outputs} >> output & 1) return add_to_output(output, pointers, slots, values);
     for (size_t slot = 0; slot < slots.size(); ++slot)
       store(b_, place_of(inputs_ + output, pointers, slots[slot]), values[slot][formula_.results[output]],
             spec_.bypasses_cache && output == 0);
