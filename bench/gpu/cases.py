@@ -259,9 +259,9 @@ def main() -> list[Case]:
         window(2, 16, 8192, 128, 1023),
         fp8(4096, 4096, 4096), fp8(64, 4096, 4096), grouped(4096, 4, 32, 2048, 2048), grouped(4, 8, 64, 1024, 2048),
         *row_gradients(32768, 768), *row_gradients(8192, 4096),
-        *conv_gradients(64, 64, 56, 64, 3), *conv_gradients(64, 256, 14, 256, 3), *conv_gradients(64, 128, 56, 128, 3, 2),
-        *conv_gradients(64, 64, 56, 256, 1), *conv_gradients(64, 3, 224, 64, 7, 2),
-        *conv_gradients(64, 144, 56, 144, 3, 1, 144),
+        *conv_gradients(64, 64, 56, 64, 3), *conv_gradients(64, 256, 14, 256, 3),
+        *conv_gradients(64, 128, 56, 128, 3, 2), *conv_gradients(64, 64, 56, 256, 1),
+        *conv_gradients(64, 3, 224, 64, 7, 2), *conv_gradients(64, 144, 56, 144, 3, 1, 144),
         attention_step(32, 12, 128, 64), attention_step(4, 16, 2048, 128, True),
         resnet50(64), resnet50(1), bert(32, 128), bert(1, 128),
     ]  # fmt: skip
@@ -279,7 +279,8 @@ def held_out() -> list[Case]:
         conv(32, 128, 40, 128, 3), conv(48, 96, 56, 192, 3, 2), conv(16, 320, 32, 320, 3),
         conv(96, 192, 24, 192, 3), conv(40, 512, 20, 256, 3), conv(24, 256, 48, 512, 1), fused(2500, 5120, 1280),
         matmul("matmul", 5000, 7168, 3584), matmul("unaligned", 1500, 32001, 2048), matmul("few_rows", 24, 6144, 3072),
-        fp8(3000, 7168, 5120), grouped(2048, 2, 8, 3584, 1024), *row_gradients(20000, 1024), *row_gradients(12288, 2560),
+        fp8(3000, 7168, 5120), grouped(2048, 2, 8, 3584, 1024),
+        *row_gradients(20000, 1024), *row_gradients(12288, 2560),
         *conv_gradients(32, 128, 40, 256, 3), attention_step(8, 20, 1024, 64, True), window(4, 8, 6000, 64, 511),
         attention(2, 24, 6000, 6000, 64), attention(8, 32, 2048, 2048, 128, True, 4), attention(2, 8, 4096, 4096, 256),
     ]  # fmt: skip
