@@ -117,7 +117,7 @@ Value conv_on(const ops::Conv& conv, const Origin& x, const Origin& weights, std
 Value pool_on(const ops::Pool& pool, const Origin& x) {
   if (!x.is_summable()) return {};
   if (pool.is_max()) {
-    if (!(ops::uniform_number(x.scale) > 0)) return {};
+    if (!(ops::uniform_number(x.scale) > 0) || pool.may_see_only_padding()) return {};
     return dequantize(ops::add_node<ops::Pool>({x.elements}, pool), x);
   }
   const std::optional<double> zero = x.zero_point ? ops::uniform_number(x.zero_point) : 0;

@@ -1,5 +1,6 @@
 #include "ops/pool.hpp"
 
+#include "expr/codes.hpp"
 #include "ops/indexing.hpp"
 #include "ops/taps.hpp"
 
@@ -25,6 +26,13 @@ TensorType Pool::infer(Arguments arguments) const {
   return {zero_point_ ? f32 : x.dtype, joined(subrange(x.shape, 0, 2), outputs)};
 }
 
+bool Pool::may_see_only_padding() const {
+  for (int axis = 0; axis < kernel_.size(); ++axis)
+    if (window_.dilations[axis] > 1 || std::max(window_.pad_before[axis], window_.pad_after[axis]) >= kernel_[axis])
+      return true;
+  return false;
+}
+
 Field Pool::lower(const Lowering& lowering) const {
   Schedule& schedule = lowering.schedule;
   const auto& [dtype, shape] = lowering.result;
@@ -46,6 +54,8 @@ Field Pool::lower(const Lowering& lowering) const {
       factor = factor * (uniform ? result.like(shares[0]) : lookup.table(axis + 2, shares, result.type()));
     }
     result = result * factor;
+  } else if (is_integer(dtype) && may_see_only_padding()) {
+    result = maximum(result, expr::limits_of(dtype).lowest);
   }
   return lookup.builder.finish(convert(result, dtype), dtype);
 }

@@ -22,6 +22,7 @@ class Pool final : public Operator {
   /// For each output the inputs in its window or, `backwards`, for each input the windows that it is in.
   std::vector<Links> links(const Dims& image, bool backwards) const;
 
+  bool may_see_only_padding() const;
   bool is_max() const { return kind_ == Kind::max; }
   /// The same average, of bytes less their zero point, in f32.
   std::shared_ptr<const Pool> of_integers(int zero_point) const;

@@ -206,6 +206,16 @@ TEST(Integers, Pools) {
   });
 }
 
+TEST(Integers, TheMaximumOfPaddingIsTheLowestValue) {
+  for_each_seed(4, [](Random& random) {
+    const auto pooled = [](const Value& x) { return max_pool(x, {1}, {.pad_before = {1}, .pad_after = {0}}); };
+    const Array x(s8, {1, 1, 2}, {-5, 7});
+    check(random, {x}, {[&](const Values& v) { return pooled(v[0]); }, Array(s8, {1, 1, 3}, {-128, -5, 7})});
+    check(random, {x, Array(f32, {}, {2})},
+          {[&](const Values& v) { return pooled(dequantize(v[0], {v[1]})); }, Array(f32, {1, 1, 3}, {-inf, -10, 14})});
+  });
+}
+
 TEST(Integers, ARequantizedLayerIsOneStep) {
   Graph graph;
   const Tensor weights(s8, {32, 32, 3, 3});

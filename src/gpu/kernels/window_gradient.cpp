@@ -96,7 +96,7 @@ Candidates window_gradient_candidates(const Driver& driver, const ops::Step& ste
       if (lanes == 1 || lanes * element_count(step.extents) / groups <= 100)
         candidates.push_back(
             {text("lanes={} patch=1x{}", lanes, run),
-             static_cast<double>(ceil_div(width, run) * ((1 + 8 / lanes) * (run + taps) + run * taps)),
+             static_cast<double>(ceil_div(width, run) * ((1 + ceil_div(8, lanes)) * (run + taps) + run * taps)),
              [&driver, &step, lanes, run](Routine& routine) { write(routine, driver, step, lanes, run); }});
   return candidates;
 }
