@@ -62,6 +62,8 @@ int number_variable(const std::string& name, int otherwise) {
                        : static_cast<int>(std::clamp<int64_t>(std::strtol(value.c_str(), nullptr, 10), 0, INT32_MAX));
 }
 
+bool multiplies_bf16_faster() { return is_one_of(cpu_isa(), "avx512_bf16", "amx"); }
+
 void apply_isa_limit() {
   [[maybe_unused]] static const bool is_applied = [] {
     const auto* level = std::ranges::find(levels, variable("MAX_CPU_ISA"), &Level::name);

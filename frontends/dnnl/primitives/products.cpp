@@ -4,6 +4,8 @@
 #include <kiln/quantization.hpp>
 #include <kiln/training.hpp>
 
+#include "settings.hpp"
+
 namespace kiln::dnnl {
 namespace {
 
@@ -137,8 +139,8 @@ void add_inner_product(Builder& b) {
 bool multiplies_bytes(const Builder& b) { return is_byte(b.type(DNNL_ARG_SRC)) && is_byte(b.type(DNNL_ARG_WEIGHTS)); }
 
 Value multiplicand(const Builder& b, const Value& x) {
-  const bool narrows = is_one_of(b.attributes().math_mode, dnnl_fpmath_mode_bf16, dnnl_fpmath_mode_any) &&
-                       is_one_of(cpu_isa(), "avx512_bf16", "amx");
+  const bool narrows =
+      is_one_of(b.attributes().math_mode, dnnl_fpmath_mode_bf16, dnnl_fpmath_mode_any) && multiplies_bf16_faster();
   return x.dtype() == f32 && narrows ? cast(x, bf16) : is_float(x.dtype()) ? x : widened(x);
 }
 

@@ -2,9 +2,12 @@
 #pragma once
 
 #include "gpu/kernels/attention_problem.hpp"
-#include "gpu/tensor_cores/types.hpp"
+#include "gpu/tensor_cores/hopper.hpp"
 
 namespace kiln::gpu {
+
+/// How Hopper's copy engine walks q, k, v or dy, if it can.
+std::optional<Tiles> tiles_of(const AttentionProblem& problem, int source);
 
 void add_warp_attentions(Candidates& candidates, const Driver& driver, const SharedAttention& problem,
                          const TensorTypes& types);

@@ -23,11 +23,6 @@ struct Strategy {
   int tile_bytes() const { return query_stages() * query_bytes() + stages * (key_bytes() + value_bytes()); }
 };
 
-std::optional<Tiles> tiles_of(const AttentionProblem& problem, int source) {
-  return Tiles::of(problem.operands.sources[source], problem.step.sources[source].shape, problem.last,
-                   source == 0 ? problem.row_axes : Dims{problem.last - 1}, problem.head_axes);
-}
-
 class HopperWriter {
  public:
   HopperWriter(const Driver& driver, const AttentionProblem& problem, const TensorTypes& types,
@@ -205,6 +200,11 @@ double cycles_of(const Capabilities& device, const AttentionProblem& problem, co
 }
 
 }  // namespace
+
+std::optional<Tiles> tiles_of(const AttentionProblem& problem, int source) {
+  return Tiles::of(problem.operands.sources[source], problem.step.sources[source].shape, problem.last,
+                   source == 0 ? problem.row_axes : Dims{problem.last - 1}, problem.head_axes);
+}
 
 void add_hopper_attentions(Candidates& candidates, const Driver& driver, const SharedAttention& problem,
                            const TensorTypes& types) {

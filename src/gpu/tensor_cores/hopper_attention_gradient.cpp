@@ -19,11 +19,6 @@ struct Strategy {
   int tile_bytes() const { return bytes(lines()) + stages * bytes(others); }
 };
 
-std::optional<Tiles> tiles_of(const AttentionProblem& problem, int source) {
-  return Tiles::of(problem.operands.sources[source], problem.step.sources[source].shape, problem.last,
-                   {problem.last - 1}, problem.head_axes);
-}
-
 class PassWriter {
  public:
   PassWriter(const Driver& driver, const AttentionProblem& problem, const TensorTypes& types, const Strategy& strategy,
